@@ -1,0 +1,1 @@
+"""The CUDA generator: tile layout, decode strategies and rendering."""

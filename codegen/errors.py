@@ -1,0 +1,5 @@
+"""The one kind of exception that qgen raises on purpose."""
+
+
+class Error(Exception):
+    """A refusal. Its message names the cause."""

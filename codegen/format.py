@@ -1,0 +1,83 @@
+"""The `Format` that users hold, and where formats come from."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+from qgen.codegen.errors import Error
+from qgen.codegen.language.expressions import Array
+from qgen.codegen.language.reader import read_spec
+from qgen.codegen.language.spec import Spec
+from qgen.codegen.language.syntax import parse
+from qgen.codegen.reference import codec
+
+BUILT_IN = Path(str(files("qgen") / "formats"))
+
+
+class Format(Spec):
+    """A weight format. Packed tensors are uint8 [..., rows, row_bytes], as in a GGUF file."""
+
+    def dequantize(self, packed: Array) -> Array:
+        """The weights, float32 [..., rows, columns]."""
+        return codec.dequantize(self, packed)
+
+    def unpack(self, packed: Array) -> dict[str, Array]:
+        """Each field's raw bits, as unsigned integers [..., rows, values a row]."""
+        return codec.unpack(self, packed)
+
+    def pack(self, fields: Mapping[str, Array]) -> Array:
+        """The inverse of `unpack`."""
+        return codec.pack(self, fields)
+
+
+def format_names() -> list[str]:
+    """The built-in formats."""
+    return sorted(path.stem for path in BUILT_IN.glob("*.quant"))
+
+
+def load_format(name: str | os.PathLike[str]) -> Format:
+    """A built-in format by its name, in any letter case, or the format in a `.quant` file."""
+    if not isinstance(name, str | os.PathLike):
+        raise Error(f"a format is given by its name or the path of a .quant file, not by {type(name).__name__}")
+    known, text = {known.upper(): known for known in format_names()}, os.fspath(name)
+    if isinstance(name, str) and name.upper() in known:
+        return _built_in(known[name.upper()])
+    if Path(text).suffix or os.sep in text or os.path.isfile(text):
+        return _read(Path(text))
+    close = difflib.get_close_matches(text.upper(), known)
+    hint = f"did you mean {' or '.join(close)}?" if close else "`qgen show` lists the built-in ones"
+    raise Error(f"unknown format {text!r}; {hint}")
+
+
+def format_with_id(type_id: int) -> Format | None:
+    """The built-in format that GGUF files mean by this type id."""
+    name = _names_by_id().get(type_id)
+    return _built_in(name) if name else None
+
+
+@cache
+def _names_by_id() -> dict[int, str]:
+    statements = {name: parse(_text(BUILT_IN / f"{name}.quant")) for name in format_names()}
+    return {int(line.parts[1]): name for name, lines in statements.items() for line in lines if line.kind == "id"}
+
+
+@cache
+def _built_in(name: str) -> Format:
+    return _read(BUILT_IN / f"{name}.quant")
+
+
+def _text(path: Path) -> str:
+    return path.read_text("utf-8-sig")
+
+
+def _read(path: Path) -> Format:
+    try:
+        text = _text(path)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from None
+    except ValueError:
+        raise Error(f"cannot read {path}: it is not UTF-8 text") from None
+    return Format(**vars(read_spec(text, str(path), lambda table: _text(path.parent / table))))

@@ -1,0 +1,1 @@
+"""The format language: grammar, checks and the typed `Spec`."""

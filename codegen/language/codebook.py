@@ -1,0 +1,60 @@
+"""The meaning of `level`, enumerated over every value of its fields."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from qgen.codegen.language.expressions import Array, Expr, Mistake, evaluate
+from qgen.codegen.language.fields import Field, every_value, split_joined, total_bits
+from qgen.codegen.language.tables import WIDTHS, Table, arrays
+
+MAX_BITS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Codebook:
+    """A code is the raw bits of the finest fields of `level`, joined; a variant is those of the coarser ones."""
+
+    code_fields: tuple[Field, ...]
+    variant_fields: tuple[Field, ...]
+    levels: Array  # int8 [variant, code, width], before signs
+
+    @property
+    def width(self) -> int:
+        """How many neighbouring weights one code decides."""
+        return int(self.levels.shape[2])
+
+    @property
+    def storable_codes(self) -> Array:
+        """The codes that can occur: all of them, unless a field is a trit."""
+        codes = np.arange(self.levels.shape[1])
+        raws = split_joined(self.code_fields, codes)
+        return codes[np.all([raws[field.name] < field.choices for field in self.code_fields], axis=0)]
+
+
+def enumerate_levels(level: Expr, fields: Mapping[str, Field], tables: Mapping[str, Table], signed: bool) -> Codebook:
+    """`signed` says that a sign scheme may negate each level."""
+    used = [field for field in fields.values() if field.name in level.names()]
+    width = min((field.per for field in used if field.per), default=0)
+    if width not in WIDTHS:
+        raise Mistake(level.at, "the finest field of `level` must be per 1, 2, 4 or 8 weights")
+    if total_bits(used) > MAX_BITS:
+        raise Mistake(level.at, f"the fields of `level` have {total_bits(used)} bits; the limit is {MAX_BITS}")
+    for field in used:
+        if field.per and field.per % width:
+            raise Mistake(field.at, f"{field.name} changes within a code: per {field.per} is no multiple of {width}")
+    for node in level.walk():
+        if node.op == "lookup" and (wide := tables[node.name].values.shape[1]) not in (1, width):
+            raise Mistake(node.at, f"table {node.name} has {wide} values an entry, but a code covers {width} weights")
+
+    codes = tuple(field for field in used if field.per == width)
+    variants = tuple(field for field in used if field.per != width)
+    values = {name: value[:, None] for name, value in every_value(codes + variants).items()}
+    levels = evaluate(level, values, arrays(tables), np.arange(width))
+    lowest = -127 if signed else -128
+    if levels.min() < lowest or levels.max() > 127:
+        cause = f"levels run from {levels.min()} to {levels.max()}, outside int8 ({lowest} to 127)"
+        raise Mistake(level.at, cause)
+    levels = np.broadcast_to(levels, (len(levels), width)).astype(np.int8)
+    return Codebook(codes, variants, levels.reshape(1 << total_bits(variants), -1, width))

@@ -1,0 +1,121 @@
+"""Expressions and their interpreter. Integers have 64 bits and wrap; floats are float32."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+SYMBOLS = {"and": "&", "add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "pow": "**"}
+FUNCTIONS = ("abs", "bytesum", "pow2")
+_PRECEDENCE = {"and": 0, "add": 1, "sub": 1, "mul": 2, "div": 2, "floordiv": 2, "mod": 2, "neg": 3, "pow": 4}
+
+
+class Position(NamedTuple):
+    line: int
+    column: int
+
+
+class Mistake(Exception):
+    """A fault at one place in a spec. The reader turns it into an `Error` that names the file."""
+
+    def __init__(self, at: Position, cause: str) -> None:
+        super().__init__(cause)
+        self.at = at
+
+
+@dataclass(frozen=True)
+class Expr:
+    """`op` is "number", "name", "lookup" (in the table `name`), "neg", a key of SYMBOLS or one of FUNCTIONS."""
+
+    op: str
+    args: tuple["Expr", ...] = ()
+    name: str = ""
+    number: int | float = 0
+    at: Position = field(default=Position(1, 1), compare=False)
+
+    def walk(self) -> Iterator["Expr"]:
+        yield self
+        for arg in self.args:
+            yield from arg.walk()
+
+    def names(self) -> set[str]:
+        """The fields or variables that it reads."""
+        return {node.name for node in self.walk() if node.op == "name"}
+
+    def __str__(self) -> str:
+        if self.op in ("number", "name"):
+            return self.name or (f"{self.number:#x}" if self._is_bit_pattern() else str(self.number))
+        if self.op == "lookup":
+            return f"{self.name}[{self.args[0]}]"
+        if self.op in FUNCTIONS:
+            return f"{self.op}({self.args[0]})"
+        rank = _PRECEDENCE[self.op]
+        if self.op == "neg":
+            return f"-{self.args[0]._within(rank)}"
+        left, right = self.args
+        return f"{left._within(rank + (self.op == 'pow'))} {SYMBOLS[self.op]} {right._within(rank + 1)}"
+
+    def _within(self, rank: int) -> str:
+        return f"({self})" if _PRECEDENCE.get(self.op, rank) < rank else str(self)
+
+    def _is_bit_pattern(self) -> bool:
+        return isinstance(self.number, int) and self.number >= 1 << 20
+
+
+def is_float(expr: Expr, float_names: frozenset[str]) -> bool:
+    """Whether the value is a float. Refuses floats where only integers make sense."""
+    floats = [is_float(arg, float_names) for arg in expr.args]
+    if any(floats) and expr.op not in ("add", "sub", "mul", "div", "neg", "abs"):
+        what = "a table's index" if expr.op == "lookup" else f"`{SYMBOLS.get(expr.op, expr.op)}`"
+        raise Mistake(expr.at, f"{what} takes integers, but `{expr.args[floats.index(True)]}` is a float")
+    if expr.op == "name":
+        return expr.name in float_names
+    return any(floats) or expr.op in ("div", "pow2") or isinstance(expr.number, float)
+
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    "and": np.bitwise_and,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
+    "pow": np.power,
+    "neg": np.negative,
+    "abs": np.abs,
+    "bytesum": lambda n: sum(n >> shift & 255 for shift in (0, 8, 16, 24)),
+    "pow2": lambda n: np.ldexp(np.float32(1), np.clip(n, -200, 200).astype(np.int32)),
+}
+
+
+def evaluate(expr: Expr, values: Mapping[str, Array], tables: Mapping[str, Array], column: Array | int = 0) -> Array:
+    """Broadcasts over `values` (int64 or float32). `column` picks from tables that are wider than one."""
+    if expr.op == "number":
+        return np.array(expr.number, np.float32 if isinstance(expr.number, float) else np.int64)
+    if expr.op == "name":
+        return values[expr.name]
+    args = [evaluate(arg, values, tables, column) for arg in expr.args]
+    if expr.op == "lookup":
+        return _look_up(expr, tables[expr.name], args[0], column)
+    if expr.op in ("floordiv", "mod") and not args[1].all():
+        raise Mistake(expr.args[1].at, f"division by zero: `{expr.args[1]}` can be 0")
+    if expr.op == "pow" and (args[1] < 0).any():
+        raise Mistake(expr.args[1].at, f"the exponent `{expr.args[1]}` can be negative; use pow2 or a division")
+    if expr.op == "div" or any(arg.dtype == np.float32 for arg in args):
+        args = [arg.astype(np.float32, copy=False) for arg in args]
+    with np.errstate(all="ignore"):
+        return np.asarray(_OPERATIONS[expr.op](*args))
+
+
+def _look_up(expr: Expr, table: Array, index: Array, column: Array | int) -> Array:
+    outside = index[(index < 0) | (index >= len(table))]
+    if outside.size:
+        worst = outside.max() if outside.max() > 0 else outside.min()
+        cause = f"the index `{expr.args[0]}` reaches {worst}, but table {expr.name} has {len(table)} entries"
+        raise Mistake(expr.at, cause)
+    return np.asarray(table[index, column if table.shape[1] > 1 else 0])

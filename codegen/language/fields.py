@@ -1,0 +1,69 @@
+"""Fields: the numbers that a format stores, and what their raw bits are worth."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from qgen.codegen.language.expressions import Array, Position
+
+NAMED_TYPE_BITS = {"f16": 16, "f32": 32, "ue4m3": 8, "trit": 2}
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    type: str
+    per: int | None  # how many weights share one value; None is a whole row
+    at: Position
+
+    @property
+    def bits(self) -> int:
+        """The width of the raw value. A trit takes two bits once unpacked."""
+        return NAMED_TYPE_BITS.get(self.type) or int(self.type[1:])
+
+    @property
+    def is_float(self) -> bool:
+        return self.type in ("f16", "f32", "ue4m3")
+
+    @property
+    def is_signed(self) -> bool:
+        return self.type.startswith("i")
+
+    @property
+    def choices(self) -> int:
+        """How many raw values can be stored."""
+        return 3 if self.type == "trit" else 1 << self.bits
+
+    def value(self, raw: Array) -> Array:
+        """What the raw bits mean, as int64 or float32."""
+        if self.type == "f16":
+            return raw.astype(np.uint16).view(np.float16).astype(np.float32)
+        if self.type == "f32":
+            return raw.astype(np.uint32).view(np.float32)
+        whole = raw.astype(np.int64)
+        if self.type == "ue4m3":  # as llama.cpp reads it: the top bit is ignored, and 0x7f, the NaN, is zero
+            exponent, mantissa = whole >> 3 & 15, whole & 7
+            magnitude = np.where(exponent, (8 + mantissa) << exponent, 2 * mantissa) / 1024
+            return np.where(whole == 0x7F, 0, magnitude).astype(np.float32)
+        return whole - (whole >> (self.bits - 1) << self.bits) if self.is_signed else whole
+
+
+def total_bits(fields: Iterable[Field]) -> int:
+    return sum(field.bits for field in fields)
+
+
+def split_joined(fields: Iterable[Field], joined: Array) -> dict[str, Array]:
+    """Raw values of fields whose bits were joined into one number, the first field lowest."""
+    raws = {}
+    for field in fields:
+        raws[field.name] = joined & ((1 << field.bits) - 1)
+        joined = joined >> field.bits
+    return raws
+
+
+def every_value(fields: Iterable[Field]) -> dict[str, Array]:
+    """The fields' values for each joined number in turn. A trit's fourth bit pattern repeats its third."""
+    fields = list(fields)
+    raws = split_joined(fields, np.arange(1 << total_bits(fields)))
+    return {field.name: field.value(np.minimum(raws[field.name], field.choices - 1)) for field in fields}

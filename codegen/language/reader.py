@@ -1,0 +1,158 @@
+"""Checks a spec's statements against each other and builds the `Spec`."""
+
+from itertools import takewhile
+
+from qgen.codegen.errors import Error
+from qgen.codegen.language.codebook import MAX_BITS, enumerate_levels
+from qgen.codegen.language.expressions import Expr, Mistake, Position, evaluate, is_float
+from qgen.codegen.language.fields import NAMED_TYPE_BITS, Field, every_value, total_bits
+from qgen.codegen.language.spec import Signs, Spec
+from qgen.codegen.language.storage import Storage, store_as_placed, store_in_order
+from qgen.codegen.language.syntax import Statement, parse, position
+from qgen.codegen.language.tables import FileReader, Table, arrays, check_names, read_table
+
+SMALLEST_GROUP = 16
+MAX_BLOCK = 1024
+MAX_NAME = 64
+_KEYWORDS = ("format", "id", "block", "table", "field", "scale", "offset", "level", "signs", "layout")
+
+
+def read_spec(text: str, origin: str, read_file: FileReader) -> Spec:
+    """`origin` names the text in errors. `read_file` gives the text of a table's file."""
+    try:
+        return _Reader(parse(text), read_file).spec(_opening_comment(text))
+    except Mistake as mistake:
+        line, column = mistake.at
+        shown = [*text.split("\n"), ""][line - 1].replace("\t", " ")
+        pointer = f"\n    {shown}\n    {'^':>{column}}" if shown.strip() and len(shown) <= 200 else ""
+        raise Error(f"{origin}:{line}:{column}: {mistake}{pointer}") from None
+
+
+def _opening_comment(text: str) -> str:
+    lines = takewhile(lambda line: line.startswith("#"), map(str.strip, text.strip().splitlines()))
+    return " ".join(" ".join(line.lstrip("#") for line in lines).split())
+
+
+class _Reader:
+    def __init__(self, statements: list[Statement], read_file: FileReader) -> None:
+        self.single: dict[str, Statement] = {}
+        self.places: list[Statement] = []
+        self.tables: dict[str, Table] = {}
+        self.fields: dict[str, Field] = {}
+        for statement in statements:
+            if statement.kind in ("field", "place") or statement.kind.endswith("_table"):
+                continue
+            if first := self.single.get(statement.kind):
+                raise Mistake(statement.at, f"a second `{statement.kind}`; the first is on line {first.at.line}")
+            self.single[statement.kind] = statement
+        for kind in ("format", "block", "scale", "level"):
+            if kind not in self.single:
+                raise Mistake(Position(1, 1), f"the spec has no `{kind}` line")
+        self.block = self._block()
+        for statement in statements:
+            if statement.kind == "place":
+                self.places.append(statement)
+            elif statement.kind == "field":
+                self.fields[self._new_name(statement)] = self._field(statement)
+            elif statement.kind.endswith("_table"):
+                self.tables[self._new_name(statement)] = read_table(statement, self.tables, read_file)
+        self.floats = frozenset(name for name, field in self.fields.items() if field.is_float)
+
+    def spec(self, description: str) -> Spec:
+        name = self.single["format"].parts[1]
+        if len(name) > MAX_NAME:
+            raise Mistake(position(name), f"a format's name has at most {MAX_NAME} characters")
+        scale, level, signs = self._group_value("scale"), self._level(), self._signs()
+        offset = self._group_value("offset") if "offset" in self.single else None
+        used = scale.names() | level.names() | (offset.names() if offset else set())
+        for field in self.fields.values():
+            if field.name not in used and not (signs and signs.field == field):
+                raise Mistake(field.at, f"field {field.name} is never used")
+        return Spec(
+            name=str(name),
+            description=description,
+            id=int(self.single["id"].parts[1]) if "id" in self.single else None,
+            block=self.block,
+            fields=self.fields,
+            tables=self.tables,
+            scale=scale,
+            offset=offset,
+            level=level,
+            signs=signs,
+            codebook=enumerate_levels(level, self.fields, self.tables, signed=signs is not None),
+            header=store_in_order([field for field in self.fields.values() if not field.per], self.block),
+            storage=self._storage(),
+        )
+
+    def _block(self) -> int:
+        token = self.single["block"].parts[1]
+        if int(token) % SMALLEST_GROUP or not 0 < int(token) <= MAX_BLOCK:
+            cause = f"a block is a multiple of {SMALLEST_GROUP} weights, up to {MAX_BLOCK}, not {token}"
+            raise Mistake(position(token), cause)
+        return int(token)
+
+    def _new_name(self, statement: Statement) -> str:
+        name = str(statement.parts[0])
+        if name in self.fields or name in self.tables:
+            raise Mistake(statement.at, f"{name} is declared twice")
+        if name in _KEYWORDS:
+            raise Mistake(statement.at, f"`{name}` is a keyword; choose another name")
+        return name
+
+    def _field(self, statement: Statement) -> Field:
+        name, kind, per = statement.parts
+        field = Field(str(name), str(kind), None if per == "row" else int(per or self.block), statement.at)
+        if kind not in NAMED_TYPE_BITS and not 1 + field.is_signed <= field.bits <= 16:
+            raise Mistake(position(kind), f"integer types are u1 to u16 and i2 to i16, not {kind}")
+        if field.per is not None and (field.per == 0 or self.block % field.per):
+            raise Mistake(position(per), f"per {per} does not divide the block of {self.block}")
+        return field
+
+    def _group_value(self, kind: str) -> Expr:
+        expr: Expr = self.single[kind].parts[1]
+        check_names(expr, self.fields, self.tables)
+        for node in expr.walk():
+            if node.op == "name" and (per := self.fields[node.name].per) and per % SMALLEST_GROUP:
+                cause = f"`{kind}` is shared by a multiple of {SMALLEST_GROUP} weights, but {node.name} is per {per}"
+                raise Mistake(node.at, cause)
+        self._try_every_value(expr)
+        return expr
+
+    def _try_every_value(self, expr: Expr) -> None:
+        """Runs each integer part over all values of its fields, so that no stored bytes can make it fail later."""
+        if is_float(expr, self.floats):
+            for arg in expr.args:
+                self._try_every_value(arg)
+            return
+        fields = [self.fields[name] for name in sorted(expr.names())]
+        if total_bits(fields) > MAX_BITS:
+            raise Mistake(expr.at, f"the fields of `{expr}` have {total_bits(fields)} bits; the limit is {MAX_BITS}")
+        evaluate(expr, every_value(fields), arrays(self.tables))
+
+    def _level(self) -> Expr:
+        expr: Expr = self.single["level"].parts[1]
+        check_names(expr, self.fields, self.tables, grids=True)
+        if is_float(expr, self.floats):
+            raise Mistake(expr.at, "`level` must be an integer; move floats and `/` to `scale`")
+        return expr
+
+    def _signs(self) -> Signs | None:
+        if "signs" not in self.single:
+            return None
+        _, scheme, name = self.single["signs"].parts
+        if name not in self.fields:
+            raise Mistake(position(name), f"unknown name {name}")
+        signs = Signs(self.fields[name], scheme == "parity")
+        if signs.field.per not in (1, 2, 4, 8, 16) or signs.field.type != f"u{signs.field.per - signs.parity}":
+            example = "u7 per 8" if signs.parity else "u1 per 1"
+            need = "one bit fewer than its weights" if signs.parity else "one bit a weight"
+            raise Mistake(position(name), f"`signs {scheme}` needs a field with {need}, such as {example}")
+        return signs
+
+    def _storage(self) -> Storage:
+        fields = [field for field in self.fields.values() if field.per]
+        if "layout" in self.single:
+            return store_as_placed(fields, self.block, self.single["layout"], self.places, self.tables)
+        if self.places:
+            raise Mistake(self.places[0].at, "a field is placed, but the spec has no `layout` line")
+        return store_in_order(fields, self.block)

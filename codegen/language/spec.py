@@ -1,0 +1,69 @@
+"""What a checked `.quant` file says."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from qgen.codegen.errors import Error
+from qgen.codegen.language.codebook import Codebook
+from qgen.codegen.language.expressions import Array, Expr, evaluate
+from qgen.codegen.language.fields import Field
+from qgen.codegen.language.storage import Storage
+from qgen.codegen.language.tables import Table, arrays
+
+
+@dataclass(frozen=True)
+class Signs:
+    """A set bit negates its weight. With `parity`, the last weight's bit is the XOR of the stored ones."""
+
+    field: Field
+    parity: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Spec:
+    """weight = scale * level + offset"""
+
+    name: str
+    description: str
+    id: int | None  # the GGUF type id
+    block: int  # weights
+    fields: Mapping[str, Field]
+    tables: Mapping[str, Table]
+    scale: Expr
+    offset: Expr | None
+    level: Expr
+    signs: Signs | None
+    codebook: Codebook
+    header: Storage
+    storage: Storage
+
+    def __repr__(self) -> str:
+        return f"<format {self.name}>"
+
+    @property
+    def bits_per_weight(self) -> float:
+        """Without the row's header."""
+        return 8 * self.storage.size / self.block
+
+    @property
+    def float_names(self) -> frozenset[str]:
+        return frozenset(name for name, field in self.fields.items() if field.is_float)
+
+    def fields_of(self, *exprs: Expr | None) -> list[Field]:
+        names = {name for expr in exprs if expr for name in expr.names()}
+        return [field for field in self.fields.values() if field.name in names]
+
+    def evaluate(self, expr: Expr, values: Mapping[str, Array]) -> Array:
+        return evaluate(expr, values, arrays(self.tables))
+
+    def row_bytes(self, columns: int) -> int:
+        if columns <= 0 or columns % self.block:
+            raise Error(f"{self.name} needs a positive multiple of {self.block} columns, not {columns}")
+        return self.header.size + columns // self.block * self.storage.size
+
+    def columns(self, row_bytes: int) -> int:
+        blocks, rest = divmod(row_bytes - self.header.size, self.storage.size)
+        if rest or blocks <= 0:
+            header = f"a {self.header.size}-byte header and " if self.header.size else ""
+            raise Error(f"a {self.name} row is {header}whole blocks of {self.storage.size} bytes, not {row_bytes} bytes")
+        return blocks * self.block

@@ -1,0 +1,176 @@
+"""Where each bit of each field is stored.
+
+Positions count bits in the *expanded* record: the stored bytes, then two bytes for each Gray-coded word, then five
+bytes for each base-3 byte, one a digit. In that record, storage is a plain permutation of bits.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qgen.codegen.language.expressions import Array, Expr, Mistake, Position
+from qgen.codegen.language.fields import Field
+from qgen.codegen.language.syntax import Statement, position
+from qgen.codegen.language.tables import Table, evaluate_integers
+
+TRITS_PER_BYTE = 5
+MAX_BYTES = 1 << 14
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """One record: a block, or a row's header."""
+
+    size: int  # stored bytes
+    positions: Mapping[str, Array]  # for each field, [values, bits]
+    gray_words: tuple[int, ...] = ()  # the first byte of each
+    trit_bytes: tuple[int, ...] = ()
+
+    @property
+    def digits_start(self) -> int:
+        return self.size + 2 * len(self.gray_words)
+
+    @property
+    def expanded_size(self) -> int:
+        return self.digits_start + TRITS_PER_BYTE * len(self.trit_bytes)
+
+
+def _count(field: Field, block: int) -> int:
+    return block // field.per if field.per else 1
+
+
+def store_in_order(fields: Sequence[Field], block: int) -> Storage:
+    """Each field's values follow the last field's, bit against bit. Trits take whole bytes."""
+    claims, end = _Claims(fields, block), 0
+    for field in fields:
+        count = _count(field, block)
+        if field.type == "trit":
+            end = -(-end // 8) * 8
+            for index in range(count):
+                claims.trit(field, index, end // 8 + index // TRITS_PER_BYTE, index % TRITS_PER_BYTE, field.at)
+            end += 8 * -(-count // TRITS_PER_BYTE)
+        else:
+            for index, bit in np.ndindex(count, field.bits):
+                claims.plain(field, index, bit, end + index * field.bits + bit, field.at)
+            end += count * field.bits
+    return claims.finish(-(-end // 8))
+
+
+def store_as_placed(
+    fields: Sequence[Field], block: int, layout: Statement, places: Sequence[Statement], tables: Mapping[str, Table]
+) -> Storage:
+    size = int(layout.parts[1])
+    if not 1 <= size <= MAX_BYTES:
+        raise Mistake(position(layout.parts[1]), f"a block takes 1 to {MAX_BYTES} bytes, not {size}")
+    claims, by_name = _Claims(fields, block, size), {field.name: field for field in fields}
+    for place in places:
+        name, index, *pieces = place.parts
+        if name not in by_name:
+            raise Mistake(place.at, f"{name} is not a field of the block (`per row` fields go in the row's header)")
+        field = by_name[name]
+        indices = _indices(field, _count(field, block), index, place.at)
+        variables = {str(index.parts[1]): indices} if index else {}
+        low = 0
+        for piece, width in zip(pieces, _widths(field, pieces, place.at), strict=True):
+            _, byte, unit, within = piece.parts
+            where = [evaluate_integers(e, variables, tables) for e in (byte, within or Expr("number"))]
+            for element, at_byte, at_bit in np.broadcast(indices, *where):
+                claims.piece(field, int(element), range(low, low + width), unit, int(at_byte), int(at_bit), piece.at)
+            low += width
+    return claims.finish(size)
+
+
+def _indices(field: Field, count: int, index: Statement | None, at: Position) -> Array:
+    if index is None:
+        if count > 1:
+            raise Mistake(at, f"a block has {count} values of {field.name}, so write {field.name}[i]")
+        return np.arange(1)
+    low, _, below, at_least = index.parts
+    begin, end = max(int(low or 0), int(at_least or 0)), int(below or count)
+    if not begin < end <= count:
+        raise Mistake(index.at, f"the range is empty or goes past the {count} values of {field.name}")
+    return np.arange(begin, end)
+
+
+def _widths(field: Field, pieces: Sequence[Statement], at: Position) -> list[int]:
+    widths = [field.bits if piece.parts[0] is None else int(piece.parts[0]) for piece in pieces]
+    if sum(widths) != field.bits:
+        raise Mistake(at, f"the pieces hold {sum(widths)} bits, but {field.name} has {field.bits}")
+    for piece, width in zip(pieces, widths, strict=True):
+        if (piece.parts[2] == "trit") != (field.type == "trit") or (field.type == "trit" and width != field.bits):
+            raise Mistake(piece.at, "a trit field, and no other, is placed whole with `at BYTE trit DIGIT`")
+    return widths
+
+
+class _Claims:
+    """Collects who owns each stored bit, and refuses overlaps, gaps in a field and bits outside the block."""
+
+    def __init__(self, fields: Sequence[Field], block: int, size: int | None = None) -> None:
+        self.fields, self.block, self.size = fields, block, size
+        self.owners: dict[tuple[str, int, int], str] = {}  # (unit, byte, bit or digit) -> whose
+        self.places: dict[tuple[str, int, int], tuple[str, int, int]] = {}  # (field, index, bit) -> (unit, byte, bit)
+        self.coded: dict[str, dict[int, Position]] = {"gray": {}, "trit": {}}
+
+    def piece(self, field: Field, index: int, bits: range, unit: str | None, byte: int, start: int, at: Position) -> None:
+        if unit == "trit":
+            self.trit(field, index, byte, start, at)
+            return
+        for step, bit in enumerate(bits):
+            if unit == "gray":
+                self.gray(field, index, bit, byte, start + step, at)
+            else:
+                self.plain(field, index, bit, 8 * byte + start + step, at)
+
+    def plain(self, field: Field, index: int, bit: int, stored: int, at: Position) -> None:
+        self._own("bit", *divmod(stored, 8), f"{field.name}[{index}]", at)
+        self._place(field, index, bit, ("bit", *divmod(stored, 8)), at)
+
+    def gray(self, field: Field, index: int, bit: int, byte: int, decoded: int, at: Position) -> None:
+        if not 0 <= decoded < 16:
+            raise Mistake(at, f"{field.name}[{index}] reaches bit {decoded} of a Gray-coded word, which has 16")
+        self._reserve("gray", byte, range(1, 16), f"the Gray-coded word at byte {byte}", at)
+        self._own("gray", byte, decoded, f"{field.name}[{index}]", at)
+        self._place(field, index, bit, ("gray", byte, decoded), at)
+
+    def trit(self, field: Field, index: int, byte: int, digit: int, at: Position) -> None:
+        if not 0 <= digit < TRITS_PER_BYTE:
+            raise Mistake(at, f"{field.name}[{index}] is digit {digit} of its byte, which has digits 0 to 4")
+        self._reserve("trit", byte, range(8), f"the base-3 byte {byte}", at)
+        self._own("trit", byte, digit, f"{field.name}[{index}]", at)
+        for bit in range(field.bits):
+            self._place(field, index, bit, ("trit", byte, 8 * digit + bit), at)
+
+    def _reserve(self, unit: str, byte: int, bits: range, owner: str, at: Position) -> None:
+        if byte not in self.coded[unit]:
+            self.coded[unit][byte] = at
+            for bit in bits:
+                self._own("bit", byte + bit // 8, bit % 8, owner, at)
+
+    def _own(self, unit: str, byte: int, bit: int, owner: str, at: Position) -> None:
+        if self.size is not None and not 0 <= byte < self.size:
+            raise Mistake(at, f"{owner} lies in byte {byte}, outside the block's {self.size} bytes")
+        if other := self.owners.get((unit, byte, bit)):
+            raise Mistake(at, f"{owner} overlaps {other} at byte {byte} {unit} {bit}")
+        self.owners[unit, byte, bit] = owner
+
+    def _place(self, field: Field, index: int, bit: int, place: tuple[str, int, int], at: Position) -> None:
+        if self.places.setdefault((field.name, index, bit), place) != place:
+            raise Mistake(at, f"{field.name}[{index}] is placed twice")
+
+    def finish(self, size: int) -> Storage:
+        gray_words, trit_bytes = (tuple(sorted(self.coded[unit])) for unit in ("gray", "trit"))
+        for byte, at in self.coded["gray"].items():
+            if any(("gray", byte, bit) not in self.owners for bit in range(16)):
+                raise Mistake(at, f"fields must fill all 16 bits of the Gray-coded word at byte {byte}")
+        starts = {("gray", byte): size + 2 * n for n, byte in enumerate(gray_words)}
+        starts |= {("trit", byte): size + 2 * len(gray_words) + TRITS_PER_BYTE * n for n, byte in enumerate(trit_bytes)}
+        positions = {}
+        for field in self.fields:
+            positions[field.name] = np.empty((_count(field, self.block), field.bits), np.int64)
+            for index, bit in np.ndindex(positions[field.name].shape):
+                if (field.name, index, bit) not in self.places:
+                    raise Mistake(field.at, f"the layout has no place for {field.name}[{index}]")
+                unit, byte, within = self.places[field.name, index, bit]
+                positions[field.name][index, bit] = 8 * starts.get((unit, byte), byte) + within
+        return Storage(size, positions, gray_words, trit_bytes)

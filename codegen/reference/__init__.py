@@ -1,0 +1,1 @@
+"""The NumPy reference: what the bytes of a format mean."""

@@ -1,0 +1,63 @@
+"""Moves raw field values in and out of stored records: blocks, or row headers."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from qgen.codegen.language.expressions import Array
+from qgen.codegen.language.storage import TRITS_PER_BYTE, Storage
+
+_POWERS_OF_THREE = 3 ** np.arange(TRITS_PER_BYTE)
+
+
+def gather(storage: Storage, records: Array) -> dict[str, Array]:
+    """uint8 [records, size] to each field's raw values, unsigned [records, values]."""
+    expanded = _expand(storage, records)
+    raws = {}
+    for name, positions in storage.positions.items():
+        dtype = np.min_scalar_type((1 << positions.shape[1]) - 1)
+        raws[name] = np.zeros((len(records), len(positions)), dtype)
+        for low, mask, byte, shift in _runs(positions):
+            raws[name] |= (expanded.take(byte, axis=1) >> shift & mask).astype(dtype, copy=False) << low
+    return raws
+
+
+def scatter(storage: Storage, raws: Mapping[str, Array], count: int) -> Array:
+    """The inverse of `gather`. Bits that no field claims are zero, and a Gray-coded word's parity is made even."""
+    bits = np.zeros((count, 8 * storage.expanded_size), np.uint8)
+    for name, positions in storage.positions.items():
+        for bit in range(positions.shape[1]):
+            bits[:, positions[:, bit]] = raws[name] >> bit & 1
+    return _contract(storage, np.packbits(bits, axis=1, bitorder="little"))
+
+
+def _runs(positions: Array) -> Iterator[tuple[int, int, Array, Array]]:
+    """Cuts a field into runs of bits that are neighbours within one byte, for all of its values."""
+    breaks = ((np.diff(positions) != 1) | (positions[:, 1:] % 8 == 0)).any(axis=0)
+    starts = [0, *(np.flatnonzero(breaks) + 1).tolist()]
+    for low, high in zip(starts, [*starts[1:], positions.shape[1]], strict=True):
+        yield low, (1 << (high - low)) - 1, positions[:, low] // 8, (positions[:, low] % 8).astype(np.uint8)
+
+
+def _gray_bytes(storage: Storage) -> list[int]:
+    return [word + byte for word in storage.gray_words for byte in (0, 1)]
+
+
+def _expand(storage: Storage, records: Array) -> Array:
+    if storage.expanded_size == storage.size:
+        return records
+    words = records.take(_gray_bytes(storage), axis=1).view("<u2") & 0xFFFE
+    fractions = records.take(storage.trit_bytes, axis=1)[..., None] * _POWERS_OF_THREE % 256
+    digits = (3 * fractions >> 8).astype(np.uint8).reshape(len(records), TRITS_PER_BYTE * len(storage.trit_bytes))
+    return np.concatenate([records, (words ^ words >> 1).view(np.uint8), digits], axis=1)
+
+
+def _contract(storage: Storage, expanded: Array) -> Array:
+    records = expanded[:, : storage.size].copy()
+    words = expanded[:, storage.size : storage.digits_start].copy().view("<u2")
+    for shift in (1, 2, 4, 8):  # stored bit n is the XOR of decoded bits n to 15
+        words ^= words >> shift
+    records[:, _gray_bytes(storage)] |= (words & 0xFFFE).view(np.uint8)
+    digits = expanded[:, storage.digits_start :].reshape(len(expanded), len(storage.trit_bytes), TRITS_PER_BYTE)
+    records[:, list(storage.trit_bytes)] = (256 * (digits @ _POWERS_OF_THREE[::-1]) + 242) // 243
+    return records

@@ -1,0 +1,1 @@
+"""Compiles, caches and launches the generated kernels, on a GPU or in the emulator."""
