@@ -1,0 +1,9 @@
+"""Fast CUDA kernels for quantized weights, generated from short specs."""
+
+from qgen.codegen.errors import Error
+from qgen.codegen.format import Format, format_names, load_format
+from qgen.runtime.gguf_file import GgufFile, Tensor, read_gguf
+from qgen.runtime.matmul import matmul
+from qgen.runtime.weights import Weights
+
+__all__ = ["Error", "Format", "GgufFile", "Tensor", "Weights", "format_names", "load_format", "matmul", "read_gguf"]

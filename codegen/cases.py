@@ -1,0 +1,89 @@
+"""Test data for any format, derived from its spec. The same arguments give the same data."""
+
+import math
+
+import numpy as np
+
+from qgen.codegen.language.expressions import Array
+from qgen.codegen.language.fields import Field, every_value, split_joined, total_bits
+from qgen.codegen.language.spec import Spec
+from qgen.codegen.reference.codec import count, join, pack_nearest
+
+_SCALE_EXPONENT = -7  # ordinary float fields lie within two octaves above this
+
+
+def ordinary_weights(spec: Spec, rows: int, columns: int, seed: int = 0) -> Array:
+    """Packed rows with random codes, and scales of similar size and either sign."""
+    return pack_nearest(spec, _ordinary_fields(spec, rows, columns, np.random.default_rng(seed)))
+
+
+def every_entry(spec: Spec) -> Array:
+    """Ordinary weights, one tile wide or a little more, that use every code of every variant."""
+    book, rng = spec.codebook, np.random.default_rng(1)
+    columns = spec.block * math.ceil(256 / spec.block)
+    variants, codes = len(book.levels), book.storable_codes
+    # With this many rows, each variant is all but sure to be drawn often enough.
+    needed = (1.5 if variants > 1 else 1) * variants * len(codes) * book.width / columns
+    rows = max(33, math.ceil(needed), 16 * variants)
+    raws = _ordinary_fields(spec, rows, columns, rng)
+    shape = (rows, columns // book.width)
+    drawn = np.broadcast_to(join(book.variant_fields, raws, shape[1]), shape).ravel()
+    order = np.lexsort((rng.random(drawn.size), drawn))
+    chosen = np.empty(drawn.size, np.int64)
+    chosen[order] = codes[np.arange(drawn.size) % len(codes)]
+    return pack_nearest(spec, raws | split_joined(book.code_fields, chosen.reshape(shape)))
+
+
+def any_bits(spec: Spec) -> Array:
+    """Rows in which every stored bit is random: scales may be zero, subnormal, huge or not finite."""
+    rng, columns = np.random.default_rng(2), ragged_columns(spec)
+    raws = {name: rng.integers(field.choices, size=(67, count(field, columns))) for name, field in spec.fields.items()}
+    for name, field in spec.fields.items():
+        raws[name][0], raws[name][1] = 0, field.choices - 1
+    return pack_nearest(spec, raws)
+
+
+def ragged_columns(spec: Spec, tiles: int = 2) -> int:
+    """One block more than so many tiles: a last tile that is partly empty, where the format allows it."""
+    return spec.block * (256 * tiles // spec.block + 1)
+
+
+def gaussian_tokens(tokens: int, columns: int, seed: int = 3) -> Array:
+    return np.random.default_rng(seed).standard_normal((tokens, columns), np.float32)
+
+
+def exact_tokens(tokens: int, columns: int) -> Array:
+    """Large whole numbers that rounding to int8 leaves as they are, so that one wrong level stands out."""
+    rng = np.random.default_rng(4)
+    values = rng.integers(64, 128, (tokens, columns))
+    values[:, ::16] = 127
+    return (values * rng.choice([-1, 1], values.shape)).astype(np.float32)
+
+
+def _ordinary_fields(spec: Spec, rows: int, columns: int, rng: np.random.Generator) -> dict[str, Array]:
+    choices = _ordinary_exponents(spec)
+    return {
+        name: _draw(field, choices.get(name), (rows, count(field, columns)), rng) for name, field in spec.fields.items()
+    }
+
+
+def _draw(field: Field, choices: Array | None, shape: tuple[int, int], rng: np.random.Generator) -> Array:
+    if field.type in ("f16", "f32"):
+        values = np.exp2(_SCALE_EXPONENT + 2 * rng.random(shape)) * rng.choice([-1, 1], shape)
+        return values.astype(f"<f{field.bits // 8}").view(f"<u{field.bits // 8}")
+    if field.is_float:
+        sizes = field.value(np.arange(field.choices))
+        choices = np.flatnonzero((sizes >= 0.25) & (sizes <= 1))
+    return rng.integers(field.choices, size=shape) if choices is None else rng.choice(choices, shape)
+
+
+def _ordinary_exponents(spec: Spec) -> dict[str, Array]:
+    """For each field under a `pow2`, the raw values that keep it near the size of an ordinary float."""
+    choices = {}
+    for node in (*spec.scale.walk(), *(spec.offset.walk() if spec.offset else ())):
+        if node.op == "pow2" and (fields := spec.fields_of(node)):
+            distance = np.abs(spec.evaluate(node.args[0], every_value(fields)) - _SCALE_EXPONENT)
+            near = np.arange(1 << total_bits(fields))[distance <= distance.min() + 1]
+            for field, raws in zip(fields, split_joined(fields, near).values(), strict=True):
+                choices[field.name] = np.unique(np.minimum(raws if len(fields) == 1 else raws[:1], field.choices - 1))
+    return choices

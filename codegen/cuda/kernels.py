@@ -1,0 +1,46 @@
+"""The kernels that can be instantiated. Each names a function template in `templates/` and its arguments."""
+
+from dataclasses import dataclass
+
+WGMMA_TOKENS = (16, 32, 48, 64, 96, 128, 192, 256)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    header: str
+    function: str  # with its template arguments; `Decoder` is the format's
+    argument: str = "Product"
+    threads: int = 256  # at most
+    registers: int = 0  # a cap for each thread; 0 leaves it to the compiler
+
+    @property
+    def needs_format(self) -> bool:
+        return "Decoder" in self.function
+
+
+TO_TILES = Kernel("to_tiles", "repack.cuh", "repack<true>", "Repack")
+TO_ROWS = Kernel("to_rows", "repack.cuh", "repack<false>", "Repack")
+GATHER = Kernel("gather", "gather.cuh", "gather", "Gather")
+READ_ONLY = Kernel("read_only", "read_only.cuh", "read_only", "Span")
+ROW_GAINS = Kernel("row_gains", "row_gains.cuh", "row_gains<Decoder>")
+DEQUANTIZE = Kernel("dequantize", "dequantize.cuh", "dequantize<Decoder>")
+PREPARE_F16 = Kernel("prepare_f16", "prepare_f16.cuh", "prepare_f16", threads=512)
+ADD_SPLITS = Kernel("add_splits", "add_splits.cuh", "add_splits")
+
+
+def prepare_int8(group: int) -> Kernel:
+    return Kernel(f"prepare_int8_g{group}", "prepare_int8.cuh", f"prepare_int8<{group}>", registers=32)
+
+
+def mmvq(tokens: int, fused: bool, strips: int, depth: int, registers: int) -> Kernel:
+    """`fused` quantizes exactly `tokens` tokens in the kernel; otherwise it takes up to that many, prepared."""
+    columns = f"{'GroupColumns' if fused else 'TokenColumns'}<Decoder, {tokens}, {strips}>"
+    name = f"mmvq_{'fused' if fused else 'tokens'}{tokens}_strips{strips}_depth{depth}_regs{registers}"
+    return Kernel(name, "mmvq.cuh", f"mmvq<Decoder, {columns}, {depth}>", threads=1024, registers=registers)
+
+
+def mmq_hopper(tokens: int, warps: int, stage_columns: int, depth: int, registers: int) -> Kernel:
+    name = f"mmq_hopper_tokens{tokens}_warps{warps}_columns{stage_columns}_depth{depth}_regs{registers}"
+    function = f"mmq_hopper<Decoder, {tokens}, {warps}, {stage_columns}, {depth}>"
+    return Kernel(name, "mmq_hopper.cuh", function, threads=32 * warps, registers=registers)

@@ -1,0 +1,117 @@
+"""Checks of the kernels against the NumPy reference. `qgen check` and the test suite run the same ones."""
+
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+
+from qgen.codegen import cases
+from qgen.codegen.errors import Error
+from qgen.codegen.format import Format
+from qgen.codegen.language.expressions import Array
+from qgen.runtime.device import Device
+from qgen.runtime.matmul import matmul
+from qgen.runtime.plans import MMVQ_TOKENS, Plan, Shape
+from qgen.runtime.rules import plan_for
+from qgen.runtime.weights import Weights
+
+INT8_NMSE, F16_NMSE = 1e-4, 1e-5
+_ROUNDING_NMSE = {"float32": 0, "float16": 2e-7, "bfloat16": 1e-5}  # what the result's own type adds, at most
+_MMQ_TOKENS = 27
+
+
+class Mismatch(Error):
+    """A kernel's result is wrong."""
+
+
+def nmse(result: Array, exact: Array) -> float:
+    """The squared error over the squared value. NaN if the result is not finite."""
+    error, size = np.square(result.astype(np.float64) - exact).sum(), np.square(exact).sum()
+    return float(error / size if size else error)
+
+
+def exact_product(x: Array, values: Array) -> Array:
+    product: Array = x.astype(np.float64) @ values.astype(np.float64).T
+    return product
+
+
+def require_close(result: Array, exact: Array, plan: Plan) -> float:
+    """The NMSE, if it is under the bar for the plan's arithmetic."""
+    error, bar = nmse(result, exact), (INT8_NMSE if plan.int8 else F16_NMSE) + _ROUNDING_NMSE[result.dtype.name]
+    if not error < bar:
+        raise Mismatch(f"NMSE {error:.1e} at {len(result)} tokens of {result.dtype.name}; the bar is {bar:.1e}")
+    return error
+
+
+def plan_of(weights: Weights, tokens: int) -> Plan:
+    return plan_for(weights.device.gpu, weights.decoder, Shape(weights.rows, weights.columns, tokens))
+
+
+def product_error(weights: Weights, values: Array, x: Array) -> float:
+    """The NMSE of a product against float64 on `values`, the dequantized weights."""
+    return require_close(matmul(x, weights), exact_product(x, values), plan_of(weights, len(x)))
+
+
+def require_equal(what: str, result: Array, expected: Array) -> None:
+    """Bit for bit, except that one NaN is as good as another."""
+    bits = f"u{result.itemsize}"
+    wrong = (result.view(bits) != expected.view(bits)) & ~((result != result) & (expected != expected))
+    if wrong.any():
+        at = tuple(np.argwhere(wrong)[0].tolist())
+        raise Mismatch(f"{what}: {wrong.sum()} values differ; at {list(at)}, {result[at]} should be {expected[at]}")
+
+
+def repack(fmt: Format, device: Device) -> None:
+    """Every stored bit survives the way to tiles and back."""
+    packed = cases.any_bits(fmt)
+    require_equal("packed again", Weights(fmt, packed, device).packed(), packed)
+
+
+def dequantize(fmt: Format, device: Device) -> None:
+    """The kernel gives the reference's bits, for every table entry and for any scale."""
+    for packed in (cases.every_entry(fmt), cases.any_bits(fmt)):
+        require_equal("dequantized", Weights(fmt, packed, device).dequantize(), fmt.dequantize(packed))
+
+
+def levels(fmt: Format, device: Device) -> None:
+    """Each product kernel has its own compiled copy of the decoder, and each must get every table entry right."""
+    packed = cases.every_entry(fmt)
+    weights, values = Weights(fmt, packed, device), fmt.dequantize(packed)
+    peaks = np.abs(values).max(axis=1)
+    for tokens in (1, 2, 8, MMVQ_TOKENS):
+        x = cases.exact_tokens(tokens, weights.columns)
+        _require_within(f"{tokens} tokens", matmul(x, weights), exact_product(x, values), 127 * 2e-5 * peaks)
+    one_hot = np.eye(weights.columns, dtype=np.float32)
+    for x in np.array_split(one_hot, weights.columns // _MMQ_TOKENS + 1) if len(packed) < 100 else [one_hot]:
+        _require_within("one-hot tokens", matmul(x, weights), exact_product(x, values), 2e-3 * peaks)
+
+
+def products(fmt: Format, device: Device) -> None:
+    """Gaussian tokens of each type meet the NMSE bars, on a shape that fills no tile evenly."""
+    packed = cases.ordinary_weights(fmt, 133, cases.ragged_columns(fmt))
+    weights, values = Weights(fmt, packed, device), fmt.dequantize(packed)
+    for tokens in (1, 5, 13, _MMQ_TOKENS):
+        for dtype in (np.float32, np.float16, ml_dtypes.bfloat16):
+            x = cases.gaussian_tokens(tokens, weights.columns)
+            product_error(weights, values, (x / max(1, np.abs(values).max())).astype(dtype))
+
+
+def batches(fmt: Format, device: Device) -> None:
+    """A token's result has the same bits in any batch of 1 to 16."""
+    weights = Weights(fmt, cases.ordinary_weights(fmt, 70, cases.ragged_columns(fmt, tiles=11)), device)
+    x = cases.gaussian_tokens(MMVQ_TOKENS, weights.columns)
+    together = matmul(x, weights)
+    for tokens in (1, 2, 3, 4, 8, 9):
+        require_equal(f"the last {tokens} of 16 tokens", matmul(x[-tokens:], weights), together[-tokens:])
+
+
+def _require_within(what: str, result: Array, exact: Array, tolerance: Array) -> None:
+    wrong = ~(np.abs(result - exact) <= tolerance)
+    if wrong.any():
+        token, row = np.argwhere(wrong)[0]
+        raise Mismatch(f"{what}: row {row} gives {result[token, row]:.7g}, not {exact[token, row]:.7g}")
+
+
+CHECKS: dict[str, Callable[[Format, Device], None]] = {
+    check.__name__: check for check in (repack, dequantize, levels, products, batches)
+}

@@ -1,0 +1,103 @@
+"""Runs the generated kernels on the CPU, to check them. It is far too slow for anything else."""
+
+import ctypes
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import Structure, c_char, c_int, c_void_p
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from qgen.codegen.errors import Error
+from qgen.codegen.language.expressions import Array
+from qgen.runtime.arguments import members
+from qgen.runtime.compilers import HostCompiler
+from qgen.runtime.device import Buffer, Device
+from qgen.runtime.gpus import Gpu, typical_gpu
+from qgen.runtime.plans import Launch
+
+_GUARD_BYTES = 1024
+_POISON = 0xFF  # a NaN in every float type
+_STACK_BYTES = 64 << 10
+_MULTIPROCESSORS = 2  # so that small shapes give a block several strips
+
+
+class _Launch(Structure):
+    """Mirrors the struct in templates/emulator/fibers.h."""
+
+    _fields_ = (
+        *members(c_void_p, "arguments stacks shared buffers"),
+        *members(c_int, "buffer_count stack_bytes blocks threads shared_bytes"),
+        ("fault", c_char * 256),
+    )
+
+
+def _aligned(size: int) -> Array:
+    memory = np.empty(size + _GUARD_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % _GUARD_BYTES :][:size]
+
+
+class Emulator(Device):
+    """New memory is poisoned and has guard bytes on both sides; a stray read or write is an `Error`."""
+
+    def __init__(self, arch: str = "sm_90a") -> None:
+        like = typical_gpu(arch)
+        super().__init__("emulator", Gpu("emulator", like.arch, _MULTIPROCESSORS, like.shared_bytes), HostCompiler())
+        self._memory: WeakKeyDictionary[Buffer, Array] = WeakKeyDictionary()
+        self._stacks = _aligned(1024 * _STACK_BYTES)
+        self._shared = _aligned(like.shared_bytes + _GUARD_BYTES)
+        self._running = threading.Lock()
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def allocate(self, size: int) -> Buffer:
+        memory = _aligned(size + 2 * _GUARD_BYTES)
+        memory.fill(_POISON)
+        buffer = Buffer(memory.ctypes.data + _GUARD_BYTES, size)
+        with self._running:
+            self._memory[buffer] = memory
+        return buffer
+
+    @contextmanager
+    def scratch(self, size: int, stream: int) -> Iterator[int]:
+        buffer = self.allocate(size)
+        yield buffer.pointer
+
+    def upload(self, pointer: int, array: Array) -> None:
+        self.copy(pointer, array.ctypes.data, array.nbytes)
+
+    def download(self, pointer: int, array: Array) -> None:
+        self.copy(array.ctypes.data, pointer, array.nbytes)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        ctypes.memmove(target, source, size)
+
+    def synchronize(self, stream: int = 0) -> None:
+        pass
+
+    def _load(self, binary: bytes, name: str) -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            library = Path(folder, f"{name}.so")
+            library.write_bytes(binary)
+            return ctypes.CDLL(str(library))[name]
+
+    def _launch(self, function: Any, launch: Launch, arguments: Structure, stream: int) -> None:
+        if launch.shared_bytes > self.gpu.shared_bytes or not 0 < launch.threads <= launch.kernel.threads:
+            raise Error(f"no {self.gpu.arch} GPU could launch {launch}")
+        with self._running:
+            live = dict(self._memory)
+            bounds = np.array([(buffer.pointer, buffer.pointer + buffer.size) for buffer in live], np.uint64)
+            pointers = (ctypes.addressof(arguments), *(a.ctypes.data for a in (self._stacks, self._shared, bounds)))
+            request = _Launch(*pointers, len(live), _STACK_BYTES, *launch[1:])
+            function(ctypes.byref(request))
+            guards = [guard for memory in live.values() for guard in (memory[:_GUARD_BYTES], memory[-_GUARD_BYTES:])]
+            stray_write = (np.concatenate(guards) != _POISON).any()
+            for guard in guards if stray_write else ():
+                guard.fill(_POISON)
+        if request.fault or stray_write:
+            raise Error(f"{launch.kernel.name}: {request.fault.decode() or 'a write outside a buffer'}")

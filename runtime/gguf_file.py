@@ -1,0 +1,133 @@
+"""GGUF models: their tensors, memory-mapped, and their metadata."""
+
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from gguf import GGMLQuantizationType as TypeId
+from gguf import Keys
+
+from qgen.codegen.errors import Error
+from qgen.codegen.format import Format, format_with_id
+from qgen.codegen.language.expressions import Array
+from qgen.runtime.gguf_header import Header, TensorEntry, read_header
+
+_PLAIN_TYPES: dict[int, np.dtype[Any]] = {
+    TypeId.F16: np.dtype(np.float16),
+    TypeId.BF16: np.dtype(ml_dtypes.bfloat16),
+    TypeId.F32: np.dtype(np.float32),
+    TypeId.F64: np.dtype(np.float64),
+    TypeId.I8: np.dtype(np.int8),
+    TypeId.I16: np.dtype(np.int16),
+    TypeId.I32: np.dtype(np.int32),
+    TypeId.I64: np.dtype(np.int64),
+}
+_PART_NAME = re.compile(r"(.*)-[0-9]{5}-of-[0-9]{5}(\.gguf)", re.IGNORECASE)
+
+
+class Tensor:
+    """One tensor. `shape` has the rows first, as in NumPy. Its bytes are read only when they are used."""
+
+    def __init__(self, header: Header, entry: TensorEntry) -> None:
+        self.name, self.shape, self.type_id = entry.name, entry.shape, entry.type_id
+        self._dtype = _PLAIN_TYPES.get(entry.type_id)
+        self._format = format_with_id(entry.type_id) if self._dtype is None else None
+        self._packed = self._map(header, entry.offset) if self.is_known else None
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.name} {self.type_name} {' x '.join(map(str, self.shape))}>"
+
+    @property
+    def is_known(self) -> bool:
+        """False for a type id that qgen has no format for. Such a tensor is refused when it is used."""
+        return self._format is not None or self._dtype is not None
+
+    @property
+    def type_name(self) -> str:
+        if self._format:
+            return self._format.name
+        return TypeId(self.type_id).name if self.is_known else f"unknown id {self.type_id}"
+
+    @property
+    def format(self) -> Format | None:
+        """None for a tensor of plain numbers, such as a norm."""
+        if not self.is_known:
+            raise self._refusal()
+        return self._format
+
+    @property
+    def packed(self) -> Array:
+        """uint8 [..., rows, row_bytes], read-only."""
+        if self._packed is None:
+            raise self._refusal()
+        return self._packed
+
+    def dequantize(self) -> Array:
+        """The values as float32."""
+        return self.format.dequantize(self.packed) if self.format else self.packed.view(self._dtype).astype(np.float32)
+
+    def _refusal(self) -> Error:
+        return Error(f"tensor {self.name} has the type id {self.type_id}, which qgen has no format for")
+
+    def _map(self, header: Header, offset: int) -> Array:
+        *leading, columns = self.shape
+        try:
+            row_bytes = self._format.row_bytes(columns) if self._format else columns * np.dtype(self._dtype).itemsize
+        except Error as error:
+            raise Error(f"{header.path} is damaged: tensor {self.name}: {error}") from None
+        size = math.prod(leading) * row_bytes
+        if offset + size > len(header.data) or math.prod(max(1, n) for n in self.shape) >> 60:
+            end = f"tensor {self.name} ends at byte {offset + size}, but the file has {len(header.data)}"
+            raise Error(f"{header.path} is cut off or damaged: {end}")
+        return np.frombuffer(header.data, np.uint8, size, offset).reshape(*leading, row_bytes)
+
+
+class GgufFile(Mapping[str, Tensor]):
+    """A model's tensors by name, in the file's order."""
+
+    def __init__(self, parts: list[Header]) -> None:
+        self.paths = [part.path for part in parts]
+        self.metadata = parts[0].metadata
+        self._tensors: dict[str, Tensor] = {}
+        for part in parts:
+            for entry in part.tensors:
+                if entry.name in self._tensors:
+                    raise Error(f"{part.path} is damaged: it has a second tensor called {entry.name}")
+                self._tensors[entry.name] = Tensor(part, entry)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            raise MissingTensor(f"{self.paths[0]} has no tensor called {name!r}")
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+
+class MissingTensor(Error, KeyError):
+    __str__ = Exception.__str__
+
+
+def read_gguf(path: str | os.PathLike[str]) -> GgufFile:
+    """Opens a model. For a split model, give any one of its parts."""
+    given = read_header(Path(path))
+    count = given.metadata.get(Keys.Split.LLM_KV_SPLIT_COUNT)
+    if not isinstance(count, int) or count <= 1:
+        return GgufFile([given])
+    if not (name := _PART_NAME.fullmatch(given.path.name)):
+        raise Error(f"{path} is one of {count} parts, but its name does not end like -00001-of-{count:05}.gguf")
+    parts = []
+    for number in range(1, count + 1):
+        part = given.path.with_name(f"{name[1]}-{number:05}-of-{count:05}{name[2]}")
+        if not part.exists():
+            raise Error(f"part {number} of {count} is missing: {part}")
+        parts.append(given if part == given.path else read_header(part))
+    return GgufFile(parts)

@@ -1,0 +1,122 @@
+"""Parses the header of one GGUF file.
+
+The `gguf` package's reader would reject a whole file for one type id that it does not know, and it believes any count
+that a header claims. Its constants serve here.
+"""
+
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType, Keys
+
+from qgen.codegen.errors import Error
+
+_MAX_DIMENSIONS = 8
+_MAX_NESTING = 8
+_CODES: dict[int, str] = {
+    GGUFValueType.UINT8: "B",
+    GGUFValueType.INT8: "b",
+    GGUFValueType.UINT16: "H",
+    GGUFValueType.INT16: "h",
+    GGUFValueType.UINT32: "I",
+    GGUFValueType.INT32: "i",
+    GGUFValueType.UINT64: "Q",
+    GGUFValueType.INT64: "q",
+    GGUFValueType.FLOAT32: "f",
+    GGUFValueType.FLOAT64: "d",
+    GGUFValueType.BOOL: "?",
+}
+
+
+class TensorEntry(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # rows first
+    type_id: int
+    offset: int  # from the start of the file
+
+
+@dataclass(frozen=True)
+class Header:
+    path: Path
+    data: mmap.mmap
+    metadata: dict[str, Any]
+    tensors: list[TensorEntry]
+
+
+def read_header(path: Path) -> Header:
+    try:
+        with path.open("rb") as file:
+            _check_start(path, file.read(64))
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from None
+    cursor = _Cursor(path, data)
+    tensor_count, key_count = cursor.count(24, "tensors"), cursor.count(13, "metadata keys")
+    metadata = {cursor.string(): cursor.value(cursor.number("I")) for _ in range(key_count)}
+    entries = [cursor.tensor() for _ in range(tensor_count)]
+    alignment = metadata.get(Keys.General.ALIGNMENT, GGUF_DEFAULT_ALIGNMENT)
+    if not isinstance(alignment, int) or alignment.bit_count() != 1 or alignment < 0:
+        raise Error(f"{path} is damaged: its alignment, {alignment!r}, is not a power of two")
+    start = cursor.at + -cursor.at % alignment
+    return Header(path, data, metadata, [entry._replace(offset=start + entry.offset) for entry in entries])
+
+
+def _check_start(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise Error(f"{path} is a Git LFS pointer, not the model; fetch the model with `git lfs pull`")
+    if not start.startswith(b"GGUF"):
+        what = "empty" if not start else "a safetensors file" if start[8:10] == b'{"' else "of some other kind"
+        raise Error(f"{path} is not a GGUF file: it is {what}")
+    version = int.from_bytes(start[4:8], "little")
+    if version and not version & 0xFFFF:
+        raise Error(f"{path} is big-endian; convert it with gguf-convert-endian")
+    if len(start) >= 8 and version not in (2, 3):
+        raise Error(f"{path} has GGUF version {version}; qgen reads versions 2 and 3")
+
+
+class _Cursor:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self.path, self.data, self.at = path, data, 8
+
+    def numbers(self, code: str, count: int) -> tuple[Any, ...]:
+        try:
+            values = struct.unpack_from(layout := f"<{count}{code}", self.data, self.at)
+        except struct.error:
+            raise Error(f"{self.path} is cut off: it ends inside its header") from None
+        self.at += struct.calcsize(layout)
+        return values
+
+    def number(self, code: str) -> Any:
+        return self.numbers(code, 1)[0]
+
+    def count(self, least_bytes: int, what: str) -> int:
+        """A count of things that each take at least so many bytes, and so must fit in the file."""
+        count: int = self.number("Q")
+        if count * least_bytes > len(self.data) - self.at:
+            raise Error(f"{self.path} is cut off or damaged: it has {len(self.data)} bytes, but claims {count} {what}")
+        return count
+
+    def string(self) -> str:
+        raw: bytes = self.numbers("s", self.count(1, "bytes in one string"))[0]
+        return raw.decode(errors="replace")
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind in _CODES:
+            return self.number(_CODES[kind])
+        if kind == GGUFValueType.STRING:
+            return self.string()
+        if kind != GGUFValueType.ARRAY or depth == _MAX_NESTING:
+            raise Error(f"{self.path} is damaged: a metadata value has an unknown type or is nested too deeply")
+        item_kind, count = self.number("I"), self.count(1, "items in one array")
+        if item_kind in _CODES:
+            return list(self.numbers(_CODES[item_kind], count))
+        return [self.value(item_kind, depth + 1) for _ in range(count)]
+
+    def tensor(self) -> TensorEntry:
+        name, dimensions = self.string(), self.number("I")
+        if dimensions > _MAX_DIMENSIONS:
+            raise Error(f"{self.path} is damaged: tensor {name} claims {dimensions} dimensions")
+        return TensorEntry(name, self.numbers("Q", dimensions)[::-1] or (1,), self.number("I"), self.number("Q"))

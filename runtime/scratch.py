@@ -1,0 +1,75 @@
+"""Scratch memory on a GPU. No two streams ever share it."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from qgen.runtime.device import Buffer
+from qgen.runtime.driver import check, cuda
+
+_LIBC = ctypes.CDLL(None)
+_LIBC.malloc.restype = ctypes.c_void_p
+_SEMAPHORE_BYTES = 64
+
+
+class _GraphMemory:
+    """A buffer that lives as long as a CUDA graph and every copy and instance of it.
+
+    The driver reports their end from a thread of its own, where no Python may run, so it is given `sem_post` to call.
+    """
+
+    def __init__(self, graph: Any, buffer: Buffer) -> None:
+        self.buffer = buffer
+        self._semaphore = ctypes.c_void_p(_LIBC.malloc(_SEMAPHORE_BYTES))
+        _LIBC.sem_init(self._semaphore, 0, 0)
+        post = ctypes.cast(_LIBC.sem_post, ctypes.c_void_p).value
+        flags = cuda.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
+        owner = check(cuda.cuUserObjectCreate(self._semaphore.value, post, 1, flags))
+        check(cuda.cuGraphRetainUserObject(graph, owner, 1, cuda.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE))
+
+    def has_ended(self) -> bool:
+        """True once."""
+        if _LIBC.sem_trywait(self._semaphore):
+            return False
+        _LIBC.free(self._semaphore)
+        return True
+
+
+class Scratch:
+    """Stream-ordered allocations; but in a captured graph those would be nodes that keep kernels from overlapping."""
+
+    def __init__(self, ordinal: int, allocate: Callable[[int], Buffer]) -> None:
+        properties = cuda.CUmemPoolProps()
+        properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = ordinal
+        self._pool = check(cuda.cuMemPoolCreate(properties))
+        keep = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        check(cuda.cuMemPoolSetAttribute(self._pool, keep, cuda.cuuint64_t(256 << 20)))
+        self._allocate = allocate
+        self._in_graphs: list[_GraphMemory] = []
+        self._latest: dict[tuple[int, int], _GraphMemory] = {}  # by capture and stream
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def __call__(self, size: int, stream: int) -> Iterator[int]:
+        if stream and (capture := check(cuda.cuStreamGetCaptureInfo(stream)))[0]:
+            yield self._for_graph(int(capture[1]), capture[2], size, stream)
+            return
+        pointer = check(cuda.cuMemAllocFromPoolAsync(size, self._pool, stream))
+        try:
+            yield int(pointer)
+        finally:
+            cuda.cuMemFreeAsync(pointer, stream)
+
+    def _for_graph(self, capture: int, graph: Any, size: int, stream: int) -> int:
+        with self._lock:
+            memory = self._latest.get((capture, stream))
+            if memory is None or memory.buffer.size < size:
+                self._in_graphs = [old for old in self._in_graphs if not old.has_ended()]
+                self._latest = {key: old for key, old in self._latest.items() if old in self._in_graphs}
+                memory = self._latest[capture, stream] = _GraphMemory(graph, self._allocate(size))
+                self._in_graphs.append(memory)
+            return memory.buffer.pointer

@@ -1,0 +1,147 @@
+"""Packed weights on a device, as tiles."""
+
+import copy
+import math
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from qgen.codegen.cuda import kernels
+from qgen.codegen.cuda.decoder import decoder_for
+from qgen.codegen.cuda.repack import ByteMap, repack_for
+from qgen.codegen.cuda.tile import TILE_ROWS
+from qgen.codegen.errors import Error
+from qgen.codegen.format import Format
+from qgen.codegen.language.expressions import Array
+from qgen.codegen.reference.codec import as_rows
+from qgen.codegen.reference.records import gather
+from qgen.runtime.arguments import TYPES, Product, Repack
+from qgen.runtime.devices import open_device
+from qgen.runtime.plans import Launch, Shape, divide_up
+
+_SLAB_BYTES = 32 << 20  # packed rows pass through the device so many at a time
+_ROW_SCALE_BYTES = 8
+MAX_LENGTH = 1 << 27  # of rows, columns or tokens: the kernels count them in 32 bits
+
+
+class Weights:
+    """A packed tensor [..., rows, row_bytes], repacked for the kernels and kept on a device."""
+
+    def __init__(self, format: Format, packed: Array, device: object = "cuda") -> None:
+        if not isinstance(format, Format):
+            raise Error(f"Weights needs a format, as qgen.load_format returns it, not {format!r}")
+        _, columns = as_rows(format, packed)
+        if packed.ndim < 2 or not packed.size:
+            raise Error(f"weights are [..., rows, row_bytes] with at least one row, not {list(packed.shape)}")
+        if max(packed.size // packed.shape[-1], columns) > MAX_LENGTH:
+            raise Error(f"weights have at most {MAX_LENGTH} rows and columns")
+        self.format, self.device, self.decoder = format, open_device(device), decoder_for(format)
+        self.shape: tuple[int, ...] = (*packed.shape[:-1], columns)
+        self.rows, self.columns = self.shape[-2:]
+        self._matrices = math.prod(self.shape[:-2])
+        self._strips = Shape(self.rows, columns, 0).strips  # of one matrix
+        self._strip_bytes = Shape(self.rows, columns, 0).blocks * self.decoder.tile.size
+        self._row_scales_at = self._matrices * self._strips * self._strip_bytes
+        matrices = packed.reshape(self._matrices, self.rows, -1)
+        self._headers = np.array(matrices[..., : format.header.size])
+        with self.device:
+            self.device.prepare([(format, kernels.TO_TILES), (format, kernels.ROW_GAINS)])
+            row_scales = self._row_scales()
+            self.buffer = self.device.allocate(self._row_scales_at + row_scales.nbytes)
+            self.device.upload(self.row_scales, row_scales)
+            for rows, slab, arguments, blocks in self._slabs(matrices, repack_for(self.decoder).to_tiles):
+                self.device.upload(slab, np.ascontiguousarray(rows))
+                self.device.run(format, (Launch(kernels.TO_TILES, blocks),), arguments)
+            strips = self._matrices * self._strips
+            whole = Product(self.tiles, self.row_scales, rows=TILE_ROWS * strips, columns=columns)
+            self.device.run(format, (Launch(kernels.ROW_GAINS, divide_up(strips, 2), 64),), whole)
+            self.device.synchronize()  # kernels read weights before they wait for the work ahead of them
+
+    def __repr__(self) -> str:
+        return f"<Weights {self.format.name} {' x '.join(map(str, self.shape))} on {self.device.name}>"
+
+    @property
+    def tiles(self) -> int:
+        return self.buffer.pointer
+
+    @property
+    def row_scales(self) -> int:
+        return self.buffer.pointer + self._row_scales_at
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes on the device."""
+        return self.buffer.size
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Self:
+        twin = copy.copy(self)
+        with self.device:
+            twin.buffer = self.device.allocate(self.nbytes)
+            self.device.copy(twin.tiles, self.tiles, self.nbytes)
+            self.device.synchronize()
+        return twin
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Format, Array, str]]:
+        return type(self), (self.format, self.packed(), self.device.name)
+
+    def packed(self) -> Array:
+        """The bytes that it was made from, in their canonical form."""
+        packed = np.empty((self._matrices, self.rows, self.format.row_bytes(self.columns)), np.uint8)
+        with self.device:
+            for rows, slab, arguments, blocks in self._slabs(packed, repack_for(self.decoder).to_rows):
+                self.device.run(self.format, (Launch(kernels.TO_ROWS, blocks),), arguments)
+                self.device.download(slab, rows)
+        packed[..., : self.format.header.size] = self._headers
+        return packed.reshape(*self.shape[:-1], -1)
+
+    def dequantize(self, dtype: DTypeLike = np.float32) -> Array:
+        """The weights as a NumPy array, decoded on the device."""
+        if (name := np.dtype(dtype).name) not in TYPES:
+            raise Error(f"weights can be decoded to {', '.join(TYPES)}, not to {name}")
+        values = np.empty((self._matrices, self.rows, self.columns), name)
+        tiles = self._strips * self._strip_bytes // self.decoder.tile.size
+        launch = Launch(kernels.DEQUANTIZE, divide_up(tiles, 8), shared_bytes=self.decoder.shared_table_bytes)
+        with self.device:
+            out = self.device.allocate(values[0].nbytes)
+            for index, matrix in enumerate(values):
+                strip = index * self._strips
+                starts = self.tiles + strip * self._strip_bytes, self.row_scales + strip * TILE_ROWS * _ROW_SCALE_BYTES
+                arguments = Product(*starts, y=out.pointer, rows=self.rows, columns=self.columns, type=TYPES[name])
+                self.device.run(self.format, (launch,), arguments)
+                self.device.download(out.pointer, matrix)
+        return values.reshape(self.shape)
+
+    def _row_scales(self) -> Array:
+        """Each row's factor, and room for its gain."""
+        scales = np.ones((self._matrices, TILE_ROWS * self._strips, 2), np.float32)
+        if self.decoder.row_factor:
+            raws = gather(self.format.header, self._headers.reshape(-1, self.format.header.size))
+            values = {name: self.format.fields[name].value(raw) for name, raw in raws.items()}
+            scales[:, : self.rows, 0] = self.format.evaluate(self.decoder.row_factor, values).reshape(-1, self.rows)
+        return scales
+
+    def _slabs(self, matrices: Array, byte_map: ByteMap) -> Iterator[tuple[Array, int, Repack, int]]:
+        """Runs of whole strips: their packed rows, a place for those on the device, and the repack's launch."""
+        spec, period, row_bytes = self.format, repack_for(self.decoder).period, matrices.shape[-1]
+        step = TILE_ROWS * max(1, _SLAB_BYTES // (TILE_ROWS * row_bytes))
+        slab = self.device.allocate(min(step, self.rows) * row_bytes)
+        outputs, terms = self.device.to_device(byte_map.outputs), self.device.to_device(byte_map.terms)
+        arguments = Repack(slab.pointer, 0, outputs.pointer, terms.pointer, self._strip_bytes, len(byte_map.outputs))
+        arguments.periods = divide_up(self.columns, period)
+        arguments.header_bytes, arguments.body_bytes = spec.header.size, row_bytes - spec.header.size
+        arguments.period_bytes = period // spec.block * spec.storage.size
+        arguments.period_tile_bytes = Shape(0, period, 0).blocks * self.decoder.tile.size
+        for index, matrix in enumerate(matrices):
+            for first in range(0, self.rows, step):
+                rows = matrix[first : first + step]
+                arguments.tiles = self.tiles + (index * self._strips + first // TILE_ROWS) * self._strip_bytes
+                arguments.rows = len(rows)
+                yield rows, slab.pointer, arguments, divide_up(len(rows), TILE_ROWS) * arguments.periods
+        self.device.synchronize()
