@@ -60,7 +60,7 @@ class CudaDevice(Device):
         cuda.cuCtxPopCurrent()
 
     def attribute(self, name: str) -> int:
-        which = cuda.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(check(cuda.cuDeviceGetAttribute(which, self.ordinal)))
 
     def allocate(self, size: int) -> Buffer:

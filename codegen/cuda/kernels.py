@@ -22,7 +22,7 @@ class Kernel:
 TO_TILES = Kernel("to_tiles", "repack.cuh", "repack<true>", "Repack")
 TO_ROWS = Kernel("to_rows", "repack.cuh", "repack<false>", "Repack")
 GATHER = Kernel("gather", "gather.cuh", "gather", "Gather")
-READ_ONLY = Kernel("read_only", "read_only.cuh", "read_only", "Span")
+READ_ONLY = Kernel("read_only", "read_only.cuh", "read_only", "Span", threads=1024)
 ROW_GAINS = Kernel("row_gains", "row_gains.cuh", "row_gains<Decoder>")
 DEQUANTIZE = Kernel("dequantize", "dequantize.cuh", "dequantize<Decoder>")
 PREPARE_F16 = Kernel("prepare_f16", "prepare_f16.cuh", "prepare_f16", threads=512)
