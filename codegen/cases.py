@@ -52,6 +52,11 @@ def gaussian_tokens(tokens: int, columns: int, seed: int = 3) -> Array:
     return np.random.default_rng(seed).standard_normal((tokens, columns), np.float32)
 
 
+def expert_ids(tokens: int, top_k: int, experts: int) -> Array:
+    """Drawn freely, so a token may name an expert twice."""
+    return np.random.default_rng(5).integers(experts, size=(tokens, top_k))
+
+
 def exact_tokens(tokens: int, columns: int) -> Array:
     """Large whole numbers that rounding to int8 leaves as they are, so that one wrong level stands out."""
     rng = np.random.default_rng(4)

@@ -3,7 +3,7 @@
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, format_names, load_format
 from qgen.runtime.gguf_file import GgufFile, Tensor, read_gguf
-from qgen.runtime.matmul import matmul
+from qgen.runtime.operations import embedding, matmul, matmul_experts
 from qgen.runtime.weights import Weights
 
-__all__ = ["Error", "Format", "GgufFile", "Tensor", "Weights", "format_names", "load_format", "matmul", "read_gguf"]
+__all__ = ["Error", "Format", "GgufFile", "Tensor", "Weights", "embedding", "format_names", "load_format", "matmul", "matmul_experts", "read_gguf"]

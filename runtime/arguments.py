@@ -3,8 +3,21 @@
 from ctypes import Structure, c_int, c_int64, c_void_p
 from typing import Any
 
+import numpy as np
+
+from qgen.codegen.errors import Error
+
 TYPES = {"float32": 0, "float16": 1, "bfloat16": 2}
+ACTIVATIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3}
 MAX_DIMENSIONS = 8
+
+
+def type_name(dtype: Any) -> str:
+    """The key in TYPES for a name, or a NumPy or torch dtype."""
+    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    if name not in TYPES:
+        raise Error(f"weights can be decoded to {', '.join(TYPES)}, not to {name}")
+    return name
 
 
 def members(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -13,9 +26,10 @@ def members(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 class Product(Structure):
     _fields_ = (
-        *members(c_void_p, "tiles row_scales x y prepared token_scales partials"),
-        *members(c_int64, "x_stride"),
-        *members(c_int, "rows columns tokens type splits tile_tokens stages prefetch"),
+        *members(c_void_p, "tiles row_scales gate_tiles gate_row_scales x ids bias gate_bias y scratch"),
+        *members(c_int64, "x_stride token_scales_at partials_at routes_at"),
+        *members(c_int, "rows columns tokens experts type activation id_bytes sharing"),
+        *members(c_int, "splits tile_tokens token_tiles stages experiment"),
     )
 
 

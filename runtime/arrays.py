@@ -1,26 +1,26 @@
-"""The kinds of array that `matmul` takes: where their data lies, and how to make a result of the same kind."""
+"""The kinds of array that qgen takes: where their data lies, and how to make a result of the same kind."""
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+import ml_dtypes  # noqa: F401 (teaches NumPy the name "bfloat16")
 import numpy as np
 
 from qgen.codegen.errors import Error
 from qgen.runtime.device import Device
 
 
-class View(NamedTuple):
-    """An array on the device. `owner` keeps its memory alive."""
-
-    pointer: int
+class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # bytes
     dtype: str
-    owner: Any
+    item_bytes: int
+    phase: int = 0  # the address, modulo 16
+
+
+View = tuple[int, Layout, object]  # the pointer on the device, the layout, and what keeps the memory alive
 
 
 class Kind(ABC):
@@ -30,7 +30,7 @@ class Kind(ABC):
     def view(self, array: Any, device: Device) -> View: ...
 
     @abstractmethod
-    def empty(self, like: Any, shape: tuple[int, ...], device: Device) -> tuple[Any, int]:
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device) -> tuple[Any, int]:
         """A contiguous result and its pointer."""
 
     def finish(self, result: Any, device: Device) -> Any:
@@ -44,17 +44,24 @@ class Kind(ABC):
     def current_stream(self, device: Device) -> int:
         return 0
 
-    def scratch(self, device: Device, size: int, stream: int) -> AbstractContextManager[int]:
-        return device.scratch(size, stream)
+    def take_scratch(self, device: Device, size: int, stream: int) -> int:
+        return device.take_scratch(size, stream)
+
+    def release_scratch(self, device: Device, pointer: int, stream: int) -> None:
+        device.release_scratch(pointer, stream)
 
     def _ordinal(self, device: Device) -> int:
-        if (ordinal := getattr(device, "ordinal", None)) is None:
+        if device.ordinal is None:
             raise Error(f"the emulator takes NumPy arrays, not {self.name} ones")
-        return int(ordinal)
+        return device.ordinal
 
-    def _expect(self, place: str, device: Device) -> None:
-        if place != device.name:
-            raise Error(f"the {self.name} array is on {place}, but the weights are on {device.name}")
+    def _misplaced(self, place: object, device: Device) -> Error:
+        return Error(f"the {self.name} array is on {place}, but the weights are on {device.name}")
+
+
+@lru_cache(maxsize=4096)
+def _layout(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], phase: int) -> Layout:
+    return Layout(shape, strides, dtype.name, dtype.itemsize, phase)
 
 
 class NumPy(Kind):
@@ -67,10 +74,10 @@ class NumPy(Kind):
             raise Error("an array of Python objects cannot go to a GPU")
         array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
         buffer = device.to_device(array)
-        return View(buffer.pointer, array.shape, array.strides, array.dtype.name, buffer)
+        return buffer.pointer, _layout(array.shape, array.strides, array.dtype, 0), buffer
 
-    def empty(self, like: Any, shape: tuple[int, ...], device: Device) -> tuple[Any, int]:
-        array = np.empty(shape, like.dtype.newbyteorder("="))
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device) -> tuple[Any, int]:
+        array = np.empty(shape, dtype)
         buffer = device.allocate(array.nbytes)
         return (array, buffer), buffer.pointer
 
@@ -80,32 +87,42 @@ class NumPy(Kind):
         return array
 
 
+@lru_cache(maxsize=4096)
+def _torch_layout(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, phase: int) -> Layout:
+    name, size = str(dtype).removeprefix("torch."), dtype.itemsize
+    return Layout(tuple(shape), tuple(size * stride for stride in strides), name, size, phase)
+
+
 class Torch(Kind):
+    """The public forms of the `_C` calls take about 5 us each."""
+
     name = "torch"
 
     def __init__(self) -> None:
         self.torch: Any = sys.modules["torch"]
 
     def view(self, array: Any, device: Device) -> View:
-        if array.get_device() != self._ordinal(device) or not array.is_cuda:
-            self._expect(str(array.device), device)
+        if array.get_device() != device.ordinal or not array.is_cuda:
+            raise self._misplaced(array.device, device)
         if array.requires_grad and self.torch.is_grad_enabled():
-            raise Error("matmul does not record gradients; call it under torch.no_grad(), or detach x")
-        size = array.element_size()
-        strides = tuple([size * stride for stride in array.stride()])
-        return View(array.data_ptr(), tuple(array.shape), strides, str(array.dtype)[len("torch.") :], array)
+            raise Error("this function does not record gradients; call it under torch.no_grad(), or detach its inputs")
+        pointer = array.data_ptr()
+        return pointer, _torch_layout(array.shape, array.stride(), array.dtype, pointer & 15), array
 
-    def empty(self, like: Any, shape: tuple[int, ...], device: Device) -> tuple[Any, int]:
-        result = like.new_empty(shape)
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device) -> tuple[Any, int]:
+        result = like.new_empty(shape, dtype=getattr(self.torch, dtype))
         return result, result.data_ptr()
 
     def current_stream(self, device: Device) -> int:
-        return int(self.torch._C._cuda_getCurrentRawStream(self._ordinal(device)))  # the public call takes 5 us
+        stream: int = self.torch._C._cuda_getCurrentRawStream(self._ordinal(device))
+        return stream
 
-    @contextmanager
-    def scratch(self, device: Device, size: int, stream: int) -> Iterator[int]:
-        memory = self.torch.empty(size, dtype=self.torch.uint8, device=self._ordinal(device))
-        yield memory.data_ptr()
+    def take_scratch(self, device: Device, size: int, stream: int) -> int:
+        pointer: int = self.torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+        return pointer
+
+    def release_scratch(self, device: Device, pointer: int, stream: int) -> None:
+        self.torch._C._cuda_cudaCachingAllocator_raw_delete(pointer)
 
 
 class CuPy(Kind):
@@ -115,15 +132,18 @@ class CuPy(Kind):
         self.cupy: Any = sys.modules["cupy"]
 
     def view(self, array: Any, device: Device) -> View:
-        self._expect(f"cuda:{array.data.device_id}", device)
-        return View(array.data.ptr, array.shape, array.strides, array.dtype.name, array)
+        memory = array.data
+        if memory.device_id != device.ordinal:
+            raise self._misplaced(f"cuda:{memory.device_id}", device)
+        return memory.ptr, _layout(array.shape, array.strides, array.dtype, memory.ptr & 15), array
 
-    def empty(self, like: Any, shape: tuple[int, ...], device: Device) -> tuple[Any, int]:
-        result = self.cupy.empty(shape, like.dtype)
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device) -> tuple[Any, int]:
+        result = self.cupy.ndarray(shape, dtype)
         return result, result.data.ptr
 
     def current_stream(self, device: Device) -> int:
-        return int(self.cupy.cuda.get_current_stream(self._ordinal(device)).ptr)
+        stream: int = self.cupy.cuda.get_current_stream(self._ordinal(device)).ptr
+        return stream
 
 
 class PyCuda(Kind):
@@ -132,20 +152,16 @@ class PyCuda(Kind):
     name = "PyCUDA"
 
     def view(self, array: Any, device: Device) -> View:
-        from qgen.runtime.driver import check, cuda
-
         pointer = int(array.gpudata or 0)
-        if pointer:
-            context = check(cuda.cuPointerGetAttribute(cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT, pointer))
-            if int(context) != int(check(cuda.cuCtxGetCurrent())):
-                raise Error("the PyCUDA array and the weights are in different CUDA contexts; make the context first")
-        return View(pointer, array.shape, array.strides, array.dtype.name, array)
+        if pointer and not device.owns(pointer):
+            raise Error("the PyCUDA array and the weights are in different CUDA contexts; make the context first")
+        return pointer, _layout(array.shape, array.strides, array.dtype, pointer & 15), array
 
-    def empty(self, like: Any, shape: tuple[int, ...], device: Device) -> tuple[Any, int]:
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device) -> tuple[Any, int]:
         from qgen.runtime.driver import allowed_in_capture
 
         with allowed_in_capture():
-            result = type(like)(shape, like.dtype, allocator=like.allocator)
+            result = type(like)(shape, np.dtype(dtype), allocator=like.allocator)
         return result, int(result.gpudata or 0)
 
     def stream(self, device: Device, given: Any) -> int:
@@ -165,5 +181,5 @@ _KINDS: dict[str, type[Kind]] = {
 def kind_of(array_type: type) -> Kind:
     for base in array_type.__mro__:
         if kind := _KINDS.get(f"{base.__module__.partition('.')[0]}.{base.__name__}"):
-            return kind()
+            return kind() if base is array_type else kind_of(base)
     raise Error(f"qgen takes NumPy, torch, CuPy and PyCUDA arrays, not {array_type.__name__}")

@@ -10,9 +10,10 @@ from qgen.codegen.errors import Error
 from qgen.codegen.format import Format
 from qgen.codegen.language.expressions import Array
 from qgen.runtime.device import Device
-from qgen.runtime.matmul import matmul
-from qgen.runtime.plans import MMVQ_TOKENS, Plan, Shape
+from qgen.runtime.operations import embedding, matmul, matmul_experts
+from qgen.runtime.plans import Plan, Shape
 from qgen.runtime.rules import plan_for
+from qgen.runtime.variants import MMVQ_TOKENS
 from qgen.runtime.weights import Weights
 
 INT8_NMSE, F16_NMSE = 1e-4, 1e-5
@@ -44,7 +45,8 @@ def require_close(result: Array, exact: Array, plan: Plan) -> float:
 
 
 def plan_of(weights: Weights, tokens: int) -> Plan:
-    return plan_for(weights.device.gpu, weights.decoder, Shape(weights.rows, weights.columns, tokens))
+    shape = Shape(weights.rows, weights.columns, tokens, sum(weights.shape[:-2]))
+    return plan_for(weights.device.gpu, weights.decoder, shape)
 
 
 def product_error(weights: Weights, values: Array, x: Array) -> float:
@@ -105,6 +107,45 @@ def batches(fmt: Format, device: Device) -> None:
         require_equal(f"the last {tokens} of 16 tokens", matmul(x[-tokens:], weights), together[-tokens:])
 
 
+def invariance(fmt: Format, device: Device) -> None:
+    """With `batch_invariant`, a token's result has the same bits in any batch and any place."""
+    packed = cases.ordinary_weights(fmt, 40, cases.ragged_columns(fmt, tiles=3))
+    weights = Weights(fmt, packed, device)
+    x = cases.gaussian_tokens(_MMQ_TOKENS, weights.columns)
+    together = matmul(x, weights, batch_invariant=True)
+    require_close(together, exact_product(x, fmt.dequantize(packed)), plan_of(weights, _MMQ_TOKENS))
+    require_equal("one token alone", matmul(x[-1:], weights, batch_invariant=True), together[-1:])
+
+
+def experts(fmt: Format, device: Device) -> None:
+    """Each token meets the experts that it names, in each kernel."""
+    packed = cases.ordinary_weights(fmt, 3 * 50, cases.ragged_columns(fmt, tiles=1)).reshape(3, 50, -1)
+    weights, values = Weights(fmt, packed, device), fmt.dequantize(packed).astype(np.float64)
+    for tokens in (2, 9, 45):
+        x, ids = cases.gaussian_tokens(tokens, weights.columns), cases.expert_ids(tokens, 2, 3)
+        exact = np.einsum("tc,tkrc->tkr", x, values[ids])
+        require_close(matmul_experts(x[:, None], weights, ids), exact, plan_of(weights, ids.size))
+
+
+def fusion(fmt: Format, device: Device) -> None:
+    """A gated product with biases agrees with its parts."""
+    packed = cases.ordinary_weights(fmt, 2 * 50, cases.ragged_columns(fmt)).reshape(2, 50, -1)
+    up, gate = (Weights(fmt, matrix, device) for matrix in packed)
+    for tokens in (1, 5, _MMQ_TOKENS):
+        x = cases.gaussian_tokens(tokens, up.columns) / np.linalg.norm(fmt.dequantize(packed[1, 0]))
+        bias, gate_bias = cases.gaussian_tokens(2, 50)
+        factor, logit = matmul(x, up) + bias, (matmul(x, gate) + gate_bias).astype(np.float64)
+        exact = factor * logit * np.exp(-np.logaddexp(0, -logit))
+        result = matmul(x, up, bias=bias, gate=gate, gate_bias=gate_bias)
+        _require_within(f"{tokens} tokens, gated", result, exact, 1e-5 * np.abs(exact).max())
+
+
+def look_up(fmt: Format, device: Device) -> None:
+    """Rows that are looked up have the reference's bits."""
+    packed, ids = cases.ordinary_weights(fmt, 45, cases.ragged_columns(fmt)), cases.expert_ids(3, 7, 45)
+    require_equal("looked up", embedding(ids, Weights(fmt, packed, device)), fmt.dequantize(packed)[ids])
+
+
 def _require_within(what: str, result: Array, exact: Array, tolerance: Array) -> None:
     wrong = ~(np.abs(result - exact) <= tolerance)
     if wrong.any():
@@ -113,5 +154,6 @@ def _require_within(what: str, result: Array, exact: Array, tolerance: Array) ->
 
 
 CHECKS: dict[str, Callable[[Format, Device], None]] = {
-    check.__name__: check for check in (repack, dequantize, levels, products, batches)
+    check.__name__: check
+    for check in (repack, dequantize, look_up, levels, products, batches, invariance, experts, fusion)
 }

@@ -25,7 +25,9 @@ class Compiler(ABC):
 
     def build(self, spec: Spec | None, kernel: Kernel, arch: str) -> bytes:
         """One kernel, from the disk cache if it is there."""
-        source = whole_source(spec if kernel.needs_format else None, kernel, emulated=isinstance(self, HostCompiler))
+        emulated = isinstance(self, HostCompiler)
+        source = whole_source(spec if kernel.needs_format else None, kernel, emulated=emulated)
+        arch = "" if emulated else arch  # the emulator's architectures differ only in their plans
         return cached([self.name, self.version, arch, *self.flags, source], lambda: self.compile(source, arch))
 
     @cached_property
@@ -51,8 +53,9 @@ class PyCuda(Compiler):
             from pycuda import compiler, driver
         except ImportError as error:
             raise Error(f"PyCUDA cannot be imported ({error}); {self._OTHERWISE}") from None
+        settings = {"arch": arch, "target": "ptx" if _is_ptx(arch) else "cubin", "no_extern_c": True}
         try:  # PyCUDA's own cache is not safe between processes
-            return bytes(compiler.compile(source, options=[*self.flags], arch=arch, no_extern_c=True, cache_dir=False))
+            return bytes(compiler.compile(source, options=[*self.flags], cache_dir=False, **settings))
         except driver.CompileError as error:
             raise Error(f"nvcc failed:\n{error.stderr or error}") from None
 
@@ -68,7 +71,7 @@ class Nvrtc(Compiler):
         try:
             options = [flag.encode() for flag in (*self.flags, f"-arch={arch}")]
             self._call("nvrtcCompileProgram", program, len(options), options)
-            return self._fetch(program, "CUBIN")
+            return self._fetch(program, "PTX" if _is_ptx(arch) else "CUBIN")
         except Error as error:
             log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             raise Error(f"{error}\n{log}") from None
@@ -118,6 +121,10 @@ def cuda_compiler(name: str | None = None) -> Compiler:
     if name not in CUDA_COMPILERS:
         raise Error(f"unknown compiler {name!r}; there are {' and '.join(CUDA_COMPILERS)}")
     return CUDA_COMPILERS[name]
+
+
+def _is_ptx(arch: str) -> bool:
+    return arch.startswith("compute_")
 
 
 def _run(command: list[str], if_missing: str, stdin: str = "") -> str:

@@ -3,7 +3,7 @@
 import ctypes
 import threading
 import weakref
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from ctypes import Structure
 from functools import lru_cache
 from typing import Any, Self
@@ -11,17 +11,16 @@ from typing import Any, Self
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
 from qgen.runtime.compilers import cuda_compiler
-from qgen.runtime.device import Buffer, Device
+from qgen.runtime.device import Buffer, Device, Steps
 from qgen.runtime.driver import allowed_in_capture, check, cuda
-from qgen.runtime.gpus import Gpu, arch_for, typical_gpu
-from qgen.runtime.plans import Launch
+from qgen.runtime.gpus import OLDEST, Gpu, arch_for, typical_gpu
 from qgen.runtime.scratch import Scratch
 
-_by_context: dict[int, "CudaDevice"] = {}
+_by_context: dict[tuple[int, str | None], "CudaDevice"] = {}
 _opening = threading.Lock()
 
 
-def open_cuda(ordinal: int | None) -> "CudaDevice":
+def open_cuda(ordinal: int | None, arch: str | None) -> "CudaDevice":
     """A GPU's primary context. With no ordinal, the thread's current context if it has one (PyCUDA makes its own)."""
     try:
         check(cuda.cuInit(0))
@@ -34,23 +33,30 @@ def open_cuda(ordinal: int | None) -> "CudaDevice":
     if ordinal is not None or not int(context):
         context = check(cuda.cuDevicePrimaryCtxRetain(ordinal or 0))
     with _opening:
-        if (key := int(check(cuda.cuCtxGetId(context)))) not in _by_context:
-            _by_context[key] = CudaDevice(context)
+        if (key := (int(check(cuda.cuCtxGetId(context))), arch)) not in _by_context:
+            _by_context[key] = CudaDevice(context, arch)
         return _by_context[key]
 
 
 class CudaDevice(Device):
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Any, arch: str | None) -> None:
+        """With an older `arch`, it runs that architecture's code as PTX, within its shared memory."""
         self.context = context
         with self, allowed_in_capture():
-            self.ordinal = int(check(cuda.cuCtxGetDevice()))
-            name = check(cuda.cuDeviceGetName(256, self.ordinal)).partition(b"\0")[0].decode()
-            arch = arch_for(self.attribute("COMPUTE_CAPABILITY_MAJOR"), self.attribute("COMPUTE_CAPABILITY_MINOR"))
-            typical_gpu(arch)
+            self.ordinal = ordinal = int(check(cuda.cuCtxGetDevice()))
+            name = check(cuda.cuDeviceGetName(256, ordinal)).partition(b"\0")[0].decode()
+            own = arch_for(self.attribute("COMPUTE_CAPABILITY_MAJOR"), self.attribute("COMPUTE_CAPABILITY_MINOR"))
             shared = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-            gpu = Gpu(name, arch, self.attribute("MULTIPROCESSOR_COUNT"), shared)
-            super().__init__(f"cuda:{self.ordinal}", gpu, cuda_compiler())
-            self._scratch = Scratch(self.ordinal, self.allocate)
+            gpu = Gpu(name, own, self.attribute("MULTIPROCESSOR_COUNT"), shared)
+            if gpu.capability < OLDEST:
+                raise Error(f"the {name} is an {own} GPU; qgen needs sm_{OLDEST} (Turing) or later")
+            if arch and arch != own and (like := typical_gpu(arch)).arch != own:
+                if like.has_wgmma or like.capability > gpu.capability:
+                    raise Error(f"the {name} is an {own} GPU, and cannot run code for {like.arch}")
+                gpu = Gpu(name, f"compute_{like.capability}", gpu.multiprocessors, min(shared, like.shared_bytes))
+            super().__init__(f"cuda:{ordinal}", gpu, cuda_compiler())
+            self._overlaps = gpu.has_dependent_launch
+            self._scratch = Scratch(ordinal, self.allocate)
 
     def __enter__(self) -> Self:
         check(cuda.cuCtxPushCurrent(self.context))
@@ -77,8 +83,15 @@ class CudaDevice(Device):
         with suppress(Error), self, allowed_in_capture():  # a context that is gone has taken its resources along
             free(resource)
 
-    def scratch(self, size: int, stream: int) -> AbstractContextManager[int]:
-        return self._scratch(size, stream)
+    def take_scratch(self, size: int, stream: int) -> int:
+        return self._scratch.take(size, stream)
+
+    def release_scratch(self, pointer: int, stream: int) -> None:
+        self._scratch.release(pointer, stream)
+
+    def owns(self, pointer: int) -> bool:
+        owner = check(cuda.cuPointerGetAttribute(cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT, pointer))
+        return int(owner) == int(self.context)
 
     def upload(self, pointer: int, array: Array) -> None:
         check(cuda.cuMemcpyHtoD(pointer, array.ctypes.data, array.nbytes))
@@ -88,6 +101,9 @@ class CudaDevice(Device):
 
     def copy(self, target: int, source: int, size: int) -> None:
         check(cuda.cuMemcpyDtoD(target, source, size))
+
+    def fill(self, pointer: int, byte: int, size: int) -> None:
+        check(cuda.cuMemsetD8(pointer, byte, size))
 
     def synchronize(self, stream: int = 0) -> None:
         check(cuda.cuStreamSynchronize(stream))
@@ -102,17 +118,18 @@ class CudaDevice(Device):
             check(cuda.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))
         return function
 
-    def _launch(self, function: Any, launch: Launch, arguments: Structure, stream: int) -> None:
+    def launch(self, steps: Steps, arguments: Structure, stream: int) -> None:
         parameters = ctypes.c_void_p(ctypes.addressof(arguments))
-        configuration = _configuration(launch.blocks, launch.threads, launch.shared_bytes, stream)
-        check(cuda.cuLaunchKernelEx(configuration, function, ctypes.addressof(parameters), 0))
+        for function, (_, blocks, threads, shared_bytes) in steps:
+            configuration = _configuration(blocks, threads, shared_bytes, stream, self._overlaps)
+            check(cuda.cuLaunchKernelEx(configuration, function, ctypes.addressof(parameters), 0))
 
 
 @lru_cache(maxsize=4096)
-def _configuration(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+def _configuration(blocks: int, threads: int, shared_bytes: int, stream: int, overlaps: bool) -> Any:
     overlap = cuda.CUlaunchAttribute()
     overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    overlap.value.programmaticStreamSerializationAllowed = 1
+    overlap.value.programmaticStreamSerializationAllowed = int(overlaps)
     configuration = cuda.CUlaunchConfig()
     configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = blocks, 1, 1
     configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = threads, 1, 1

@@ -1,7 +1,6 @@
 """What the runtime needs from a GPU or from the emulator."""
 
 import os
-import threading
 from abc import abstractmethod
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +21,7 @@ from qgen.runtime.gpus import Gpu
 from qgen.runtime.plans import Launch
 
 CORES = len(os.sched_getaffinity(0))
+Steps = list[tuple[Any, Launch]]  # loaded kernels, and how to launch them
 
 
 @dataclass(eq=False)
@@ -35,11 +35,12 @@ class Buffer:
 class Device(AbstractContextManager[Any]):
     """Use it as a context manager round any call. Streams are plain handles, and 0 is the default one."""
 
+    ordinal: int | None = None  # of a GPU
+
     def __init__(self, name: str, gpu: Gpu, compiler: Compiler) -> None:
         self.name, self.gpu, self.compiler = name, gpu, compiler
         self._shared_functions: dict[Kernel, Any] = {}
         self._functions: WeakKeyDictionary[Spec, dict[Kernel, Any]] = WeakKeyDictionary()
-        self._loading = threading.Lock()
 
     def __repr__(self) -> str:
         return f"{self.name} ({self.gpu.name})" if self.name != self.gpu.name else self.name
@@ -48,8 +49,14 @@ class Device(AbstractContextManager[Any]):
     def allocate(self, size: int) -> Buffer: ...
 
     @abstractmethod
-    def scratch(self, size: int, stream: int) -> AbstractContextManager[int]:
-        """A pointer to memory for the kernels that are launched on `stream` within the context."""
+    def take_scratch(self, size: int, stream: int) -> int:
+        """Memory for the kernels that are launched on `stream` until it is released."""
+
+    @abstractmethod
+    def release_scratch(self, pointer: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def owns(self, pointer: int) -> bool: ...
 
     @abstractmethod
     def upload(self, pointer: int, array: Array) -> None:
@@ -63,34 +70,36 @@ class Device(AbstractContextManager[Any]):
     def copy(self, target: int, source: int, size: int) -> None: ...
 
     @abstractmethod
+    def fill(self, pointer: int, byte: int, size: int) -> None: ...
+
+    @abstractmethod
     def synchronize(self, stream: int = 0) -> None: ...
 
     @abstractmethod
     def _load(self, binary: bytes, name: str) -> Any: ...
 
     @abstractmethod
-    def _launch(self, function: Any, launch: Launch, arguments: Structure, stream: int) -> None: ...
+    def launch(self, steps: Steps, arguments: Structure, stream: int) -> None: ...
+
+    def bind(self, spec: Spec | None, launches: tuple[Launch, ...]) -> Steps:
+        """Compiles the kernels that are new."""
+        self.prepare((spec, launch.kernel) for launch in launches)
+        return [(self._loaded(spec, launch.kernel)[launch.kernel], launch) for launch in launches]
 
     def run(self, spec: Spec | None, launches: tuple[Launch, ...], arguments: Structure, stream: int = 0) -> None:
-        """Launches kernels in order, compiling those that are new."""
-        try:
-            functions = [self._loaded(spec, launch.kernel)[launch.kernel] for launch in launches]
-        except KeyError:
-            self.prepare((spec, launch.kernel) for launch in launches)
-            functions = [self._loaded(spec, launch.kernel)[launch.kernel] for launch in launches]
-        for function, launch in zip(functions, launches, strict=True):
-            self._launch(function, launch, arguments, stream)
+        self.launch(self.bind(spec, launches), arguments, stream)
 
     def prepare(self, kernels: Iterable[tuple[Spec | None, Kernel]]) -> None:
-        """Compiles kernels side by side, and loads them."""
+        """Compiles and loads kernels side by side."""
         named = dict.fromkeys((spec if kernel.needs_format else None, kernel) for spec, kernel in kernels)
-        new = [(spec, kernel) for spec, kernel in named if kernel not in self._loaded(spec, kernel)]
-        with ThreadPoolExecutor(CORES) as pool:
-            binaries = pool.map(lambda item: self.compiler.build(*item, self.gpu.arch), new)
-            for (spec, kernel), binary in zip(new, binaries, strict=True):
-                with self._loading, self:
-                    if kernel not in (loaded := self._loaded(spec, kernel)):
-                        loaded[kernel] = self._load(binary, symbol(spec, kernel))
+        if new := [(spec, kernel) for spec, kernel in named if kernel not in self._loaded(spec, kernel)]:
+            with ThreadPoolExecutor(CORES) as pool:
+                list(pool.map(self._add, *zip(*new, strict=True)))
+
+    def _add(self, spec: Spec | None, kernel: Kernel) -> None:
+        binary = self.compiler.build(spec, kernel, self.gpu.arch)
+        with self:
+            self._loaded(spec, kernel).setdefault(kernel, self._load(binary, symbol(spec, kernel)))
 
     def to_device(self, array: Array) -> Buffer:
         buffer = self.allocate(array.nbytes)

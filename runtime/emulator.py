@@ -3,8 +3,6 @@
 import ctypes
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from ctypes import Structure, c_char, c_int, c_void_p
 from pathlib import Path
 from typing import Any
@@ -16,7 +14,7 @@ from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
 from qgen.runtime.arguments import members
 from qgen.runtime.compilers import HostCompiler
-from qgen.runtime.device import Buffer, Device
+from qgen.runtime.device import Buffer, Device, Steps
 from qgen.runtime.gpus import Gpu, typical_gpu
 from qgen.runtime.plans import Launch
 
@@ -44,10 +42,11 @@ def _aligned(size: int) -> Array:
 class Emulator(Device):
     """New memory is poisoned and has guard bytes on both sides; a stray read or write is an `Error`."""
 
-    def __init__(self, arch: str = "sm_90a") -> None:
+    def __init__(self, arch: str) -> None:
         like = typical_gpu(arch)
         super().__init__("emulator", Gpu("emulator", like.arch, _MULTIPROCESSORS, like.shared_bytes), HostCompiler())
         self._memory: WeakKeyDictionary[Buffer, Array] = WeakKeyDictionary()
+        self._lent: dict[int, Buffer] = {}
         self._stacks = _aligned(1024 * _STACK_BYTES)
         self._shared = _aligned(like.shared_bytes + _GUARD_BYTES)
         self._running = threading.Lock()
@@ -63,10 +62,16 @@ class Emulator(Device):
             self._memory[buffer] = memory
         return buffer
 
-    @contextmanager
-    def scratch(self, size: int, stream: int) -> Iterator[int]:
+    def take_scratch(self, size: int, stream: int) -> int:
         buffer = self.allocate(size)
-        yield buffer.pointer
+        self._lent[buffer.pointer] = buffer
+        return buffer.pointer
+
+    def release_scratch(self, pointer: int, stream: int) -> None:
+        del self._lent[pointer]
+
+    def owns(self, pointer: int) -> bool:
+        return any(0 <= pointer - buffer.pointer < buffer.size for buffer in self._memory)
 
     def upload(self, pointer: int, array: Array) -> None:
         self.copy(pointer, array.ctypes.data, array.nbytes)
@@ -77,6 +82,9 @@ class Emulator(Device):
     def copy(self, target: int, source: int, size: int) -> None:
         ctypes.memmove(target, source, size)
 
+    def fill(self, pointer: int, byte: int, size: int) -> None:
+        ctypes.memset(pointer, byte, size)
+
     def synchronize(self, stream: int = 0) -> None:
         pass
 
@@ -86,7 +94,11 @@ class Emulator(Device):
             library.write_bytes(binary)
             return ctypes.CDLL(str(library))[name]
 
-    def _launch(self, function: Any, launch: Launch, arguments: Structure, stream: int) -> None:
+    def launch(self, steps: Steps, arguments: Structure, stream: int) -> None:
+        for function, launch in steps:
+            self._run_grid(function, launch, arguments)
+
+    def _run_grid(self, function: Any, launch: Launch, arguments: Structure) -> None:
         if launch.shared_bytes > self.gpu.shared_bytes or not 0 < launch.threads <= launch.kernel.threads:
             raise Error(f"no {self.gpu.arch} GPU could launch {launch}")
         with self._running:

@@ -2,8 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from qgen.runtime.device import Buffer
@@ -49,19 +48,21 @@ class Scratch:
         keep = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         check(cuda.cuMemPoolSetAttribute(self._pool, keep, cuda.cuuint64_t(256 << 20)))
         self._allocate = allocate
+        self._lent: set[int] = set()
         self._in_graphs: list[_GraphMemory] = []
         self._latest: dict[tuple[int, int], _GraphMemory] = {}  # by capture and stream
         self._lock = threading.Lock()
 
-    @contextmanager
-    def __call__(self, size: int, stream: int) -> Iterator[int]:
+    def take(self, size: int, stream: int) -> int:
         if stream and (capture := check(cuda.cuStreamGetCaptureInfo(stream)))[0]:
-            yield self._for_graph(int(capture[1]), capture[2], size, stream)
-            return
-        pointer = check(cuda.cuMemAllocFromPoolAsync(size, self._pool, stream))
-        try:
-            yield int(pointer)
-        finally:
+            return self._for_graph(int(capture[1]), capture[2], size, stream)
+        pointer = int(check(cuda.cuMemAllocFromPoolAsync(size, self._pool, stream)))
+        self._lent.add(pointer)
+        return pointer
+
+    def release(self, pointer: int, stream: int) -> None:
+        if pointer in self._lent:
+            self._lent.remove(pointer)
             cuda.cuMemFreeAsync(pointer, stream)
 
     def _for_graph(self, capture: int, graph: Any, size: int, stream: int) -> int:

@@ -3,10 +3,9 @@
 import copy
 import math
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from qgen.codegen.cuda import kernels
 from qgen.codegen.cuda.decoder import decoder_for
@@ -17,9 +16,10 @@ from qgen.codegen.format import Format
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.reference.codec import as_rows
 from qgen.codegen.reference.records import gather
-from qgen.runtime.arguments import TYPES, Product, Repack
+from qgen.runtime.arguments import TYPES, Product, Repack, type_name
 from qgen.runtime.devices import open_device
 from qgen.runtime.plans import Launch, Shape, divide_up
+from qgen.runtime.variants import look_up_plan
 
 _SLAB_BYTES = 32 << 20  # packed rows pass through the device so many at a time
 _ROW_SCALE_BYTES = 8
@@ -49,26 +49,18 @@ class Weights:
         with self.device:
             self.device.prepare([(format, kernels.TO_TILES), (format, kernels.ROW_GAINS)])
             row_scales = self._row_scales()
-            self.buffer = self.device.allocate(self._row_scales_at + row_scales.nbytes)
-            self.device.upload(self.row_scales, row_scales)
+            self._allocate(self._row_scales_at + row_scales.nbytes)
+            self.device.upload(self.pointers[1], row_scales)
             for rows, slab, arguments, blocks in self._slabs(matrices, repack_for(self.decoder).to_tiles):
                 self.device.upload(slab, np.ascontiguousarray(rows))
                 self.device.run(format, (Launch(kernels.TO_TILES, blocks),), arguments)
             strips = self._matrices * self._strips
-            whole = Product(self.tiles, self.row_scales, rows=TILE_ROWS * strips, columns=columns)
+            whole = Product(*self.pointers, rows=TILE_ROWS * strips, columns=columns)
             self.device.run(format, (Launch(kernels.ROW_GAINS, divide_up(strips, 2), 64),), whole)
             self.device.synchronize()  # kernels read weights before they wait for the work ahead of them
 
     def __repr__(self) -> str:
         return f"<Weights {self.format.name} {' x '.join(map(str, self.shape))} on {self.device.name}>"
-
-    @property
-    def tiles(self) -> int:
-        return self.buffer.pointer
-
-    @property
-    def row_scales(self) -> int:
-        return self.buffer.pointer + self._row_scales_at
 
     @property
     def nbytes(self) -> int:
@@ -83,8 +75,8 @@ class Weights:
     def __deepcopy__(self, memo: object) -> Self:
         twin = copy.copy(self)
         with self.device:
-            twin.buffer = self.device.allocate(self.nbytes)
-            self.device.copy(twin.tiles, self.tiles, self.nbytes)
+            twin._allocate(self.nbytes)
+            self.device.copy(twin.buffer.pointer, self.buffer.pointer, self.nbytes)
             self.device.synchronize()
         return twin
 
@@ -101,22 +93,24 @@ class Weights:
         packed[..., : self.format.header.size] = self._headers
         return packed.reshape(*self.shape[:-1], -1)
 
-    def dequantize(self, dtype: DTypeLike = np.float32) -> Array:
+    def dequantize(self, dtype: Any = "float32") -> Array:
         """The weights as a NumPy array, decoded on the device."""
-        if (name := np.dtype(dtype).name) not in TYPES:
-            raise Error(f"weights can be decoded to {', '.join(TYPES)}, not to {name}")
-        values = np.empty((self._matrices, self.rows, self.columns), name)
-        tiles = self._strips * self._strip_bytes // self.decoder.tile.size
-        launch = Launch(kernels.DEQUANTIZE, divide_up(tiles, 8), shared_bytes=self.decoder.shared_table_bytes)
+        values = np.empty((self._matrices, self.rows, self.columns), type_name(dtype))
+        plan = look_up_plan(self.decoder, Shape(self.rows, self.columns, self.rows))
+        arguments = Product(rows=self.rows, columns=self.columns, tokens=self.rows, type=TYPES[values.dtype.name])
         with self.device:
             out = self.device.allocate(values[0].nbytes)
             for index, matrix in enumerate(values):
-                strip = index * self._strips
-                starts = self.tiles + strip * self._strip_bytes, self.row_scales + strip * TILE_ROWS * _ROW_SCALE_BYTES
-                arguments = Product(*starts, y=out.pointer, rows=self.rows, columns=self.columns, type=TYPES[name])
-                self.device.run(self.format, (launch,), arguments)
+                arguments.tiles = self.pointers[0] + index * self._strips * self._strip_bytes
+                arguments.row_scales = self.pointers[1] + index * self._strips * TILE_ROWS * _ROW_SCALE_BYTES
+                arguments.y = out.pointer
+                self.device.run(self.format, plan.launches, arguments)
                 self.device.download(out.pointer, matrix)
         return values.reshape(self.shape)
+
+    def _allocate(self, size: int) -> None:
+        self.buffer = self.device.allocate(size)
+        self.pointers = self.buffer.pointer, self.buffer.pointer + self._row_scales_at  # the struct Matrix
 
     def _row_scales(self) -> Array:
         """Each row's factor, and room for its gain."""
@@ -141,7 +135,7 @@ class Weights:
         for index, matrix in enumerate(matrices):
             for first in range(0, self.rows, step):
                 rows = matrix[first : first + step]
-                arguments.tiles = self.tiles + (index * self._strips + first // TILE_ROWS) * self._strip_bytes
+                arguments.tiles = self.buffer.pointer + (index * self._strips + first // TILE_ROWS) * self._strip_bytes
                 arguments.rows = len(rows)
                 yield rows, slab.pointer, arguments, divide_up(len(rows), TILE_ROWS) * arguments.periods
         self.device.synchronize()

@@ -7,26 +7,46 @@ namespace qgen {
 constexpr int TILE_ROWS = 16, TILE_COLUMNS = 256;
 
 enum Type : int { FLOAT32, FLOAT16, BFLOAT16 };
+enum Activation : int { UNGATED, SILU, GELU, GELU_TANH };
 
-// y = x @ W.T. Every kernel of one product gets the same struct.
+struct Matrix {
+    const uint8_t *tiles;  // [experts][strips][blocks]: a strip is 16 rows, and a block 256 columns
+    float2 *row_scales;    // for each row of each strip: the factor from its header, and its gain (row_gains.cuh)
+};
+
+// y = x @ W.T + bias, times activation(x @ gate.T + gate_bias) if it is gated.
+// Every kernel of one product gets the same struct. With experts, each (token, id) pair counts as a token.
 struct Product {
-    const uint8_t *tiles;  // [strips][blocks]: a strip is 16 rows, and a block 256 columns
-    float2 *row_scales;    // [16 * strips]: the factor from the row's header, and the row's gain (row_gains.cuh)
-    const uint8_t *x;      // [tokens][columns], each token aligned to 16 bytes
-    uint8_t *y;            // [tokens][rows]
-    uint8_t *prepared;     // scratch: the tokens as the kernel wants them
-    float *token_scales;   // scratch: what undoes each token's scaling to f16
-    float *partials;       // scratch: [splits][tokens][16 * strips]
-    int64_t x_stride;      // bytes
-    int rows, columns, tokens;
-    Type type;             // of x and y
-    int splits;            // K is cut into so many parts: among a block's warps in MMVQ, among blocks in MMQ
-    int tile_tokens;       // MMQ: the tokens of one block
-    int stages;            // MMQ: the pieces of them that fit in shared memory
-    int prefetch;          // MMVQ: the steps past its ring that a warp asks L2 to fetch
+    Matrix weights, gate;
+    const uint8_t *x;                 // [tokens / sharing][columns], each aligned to 16 bytes
+    const uint8_t *ids;               // [tokens], or null: each token's expert, or its row in a look-up
+    const uint8_t *bias, *gate_bias;  // [experts][rows], or null
+    uint8_t *y;                       // [tokens][rows]
+    uint8_t *scratch;                 // starts with the tokens as the kernel wants them
+    int64_t x_stride;                 // bytes
+    int64_t token_scales_at;          // in scratch: what undoes each token's scaling to f16
+    int64_t partials_at;              // in scratch: [splits][tokens][16 * all_strips()]
+    int64_t routes_at;                // in scratch, or 0: the tokens sorted by expert (token_tiles.cuh)
+    int rows, columns, tokens, experts;
+    Type type;                        // of x, y and the biases
+    Activation activation;
+    int id_bytes;
+    int sharing;                      // neighbouring tokens that have the same input
+    int splits;                       // K is cut into so many parts: among warps in MMVQ, among thread blocks in MMQ
+    int tile_tokens, token_tiles;     // a thread block multiplies one tile of tokens
+    int stages;                       // Hopper's MMQ: the pieces of a tile that fit in shared memory
+    int experiment;
 
     QGEN_DEVICE int strips() const { return (rows + TILE_ROWS - 1) / TILE_ROWS; }
     QGEN_DEVICE int blocks() const { return (columns + TILE_COLUMNS - 1) / TILE_COLUMNS; }
+
+    // A gated product is computed as one matrix whose strips come from `weights` and `gate` in turn.
+    QGEN_DEVICE int gated() const { return activation != UNGATED; }
+    QGEN_DEVICE int all_strips() const { return strips() << gated(); }
+    QGEN_DEVICE const Matrix &matrix_of(int strip) const { return strip & gated() ? gate : weights; }
+    QGEN_DEVICE int64_t index_of(int expert, int strip) const { return int64_t(expert) * strips() + (strip >> gated()); }
+
+    template <class T> QGEN_DEVICE T *in_scratch(int64_t at) const { return reinterpret_cast<T *>(scratch + at); }
 };
 
 struct MapPlace { int offset, rows; };  // codegen/cuda/repack.py describes the maps

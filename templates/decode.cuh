@@ -1,7 +1,8 @@
 // What generated decoders are built from. Kernels see a format only through its Decoder, here called F:
 //
 //   F::load(w, tile, lane)           this lane's bits of a tile of 16 rows x 256 weights
-//   F::levels(w, group, half, table) weights 8t to 8t + 7 of a 32-group in row g + 8 * half, as level * F::MULTIPLIER
+//   F::levels(w, group, half, table) weights 8t to 8t + 7 of a 32-group in row g + 8 * half, as level * F::MULTIPLIER;
+//                                    a template argument is XORed into them
 //   F::scale(w, slot, half)          one of the scales that this lane decodes for its quad (slots.cuh); likewise offset
 #pragma once
 #include "threads.cuh"
@@ -32,7 +33,9 @@ QGEN_DEVICE uint32_t extract(uint32_t low, uint32_t high, int shift, int bits) {
     return extract(funnel_right(low, high, shift), 0, bits);
 }
 QGEN_DEVICE uint32_t sign_extend(uint32_t raw, int bits) { return int32_t(raw << (32 - bits)) >> (32 - bits); }
-QGEN_DEVICE uint32_t byte_of(uint32_t word, int byte) { return prmt(word, 0, 0x4440 + byte); }
+QGEN_DEVICE uint32_t scaled_byte(uint32_t word, int byte, uint32_t factor, uint32_t addend) {
+    return dot_bytes(word, factor << 8 * byte, addend);
+}
 QGEN_DEVICE uint32_t low_bytes(const uint32_t *v) { return prmt(prmt(v[0], v[1], 0x40), prmt(v[2], v[3], 0x40), 0x5410); }
 
 // ---- Codes to levels
@@ -40,29 +43,36 @@ QGEN_DEVICE uint32_t low_bytes(const uint32_t *v) { return prmt(prmt(v[0], v[1],
 // Each nibble's bit 2 chooses between the same byte of `clear` and of `set`.
 QGEN_DEVICE uint2 apply_signs(uint2 clear, uint2 set, uint32_t choices) {
     const uint32_t selector = choices | 0x32103210;
-    return {prmt(clear.x, set.x, selector), prmt(clear.y, set.y, selector >> 16)};
+    return {prmt(clear.x, set.x, selector), prmt(clear.y, set.y, high_half(selector))};
 }
 
 // Eight nibbles name eight bytes of a palette.
 QGEN_DEVICE uint2 pick(const uint32_t (&palette)[2], uint32_t nibbles) {
-    return {prmt(palette[0], palette[1], nibbles), prmt(palette[0], palette[1], nibbles >> 16)};
+    return {prmt(palette[0], palette[1], nibbles), prmt(palette[0], palette[1], high_half(nibbles))};
 }
 QGEN_DEVICE uint2 pick(const uint32_t (&palette)[4], uint32_t nibbles) {
     const uint32_t low[] = {palette[0], palette[1]}, high[] = {palette[2], palette[3]}, within = nibbles & 0x77777777;
     return apply_signs(pick(low, within), pick(high, within), nibbles >> 1 & 0x44444444);
 }
 
-template <int WIDTH> QGEN_DEVICE uint2 look_up(const uint32_t *table, const uint32_t (&entries)[8 / WIDTH]) {
+// A small table of words is stored several times, interleaved, so that lanes meet less often in a bank.
+template <int COPIES> QGEN_DEVICE uint32_t own_copy() { return 4 * (threadIdx.x % COPIES); }
+
+template <class T> QGEN_DEVICE T entry_at(const uint32_t *table, uint32_t offset) {
+    return *reinterpret_cast<const T *>(reinterpret_cast<const uint8_t *>(table) + offset);
+}
+template <int WIDTH> QGEN_DEVICE uint2 look_up(const uint32_t *table, const uint32_t (&offsets)[8 / WIDTH]) {
     if constexpr (WIDTH == 8) {
-        return reinterpret_cast<const uint2 *>(table)[entries[0]];
+        return entry_at<uint2>(table, offsets[0]);
     } else if constexpr (WIDTH == 4) {
-        return {table[entries[0]], table[entries[1]]};
+        return {entry_at<uint32_t>(table, offsets[0]), entry_at<uint32_t>(table, offsets[1])};
     } else if constexpr (WIDTH == 2) {
-        const uint16_t *pairs = reinterpret_cast<const uint16_t *>(table);
-        return {prmt(pairs[entries[0]], pairs[entries[1]], 0x5410), prmt(pairs[entries[2]], pairs[entries[3]], 0x5410)};
+        uint32_t pairs[4];
+        QGEN_UNROLL for (int i = 0; i < 4; i++) pairs[i] = entry_at<uint16_t>(table, offsets[i]);
+        return {prmt(pairs[0], pairs[1], 0x5410), prmt(pairs[2], pairs[3], 0x5410)};
     } else {
         uint32_t bytes[8];
-        QGEN_UNROLL for (int i = 0; i < 8; i++) bytes[i] = reinterpret_cast<const uint8_t *>(table)[entries[i]];
+        QGEN_UNROLL for (int i = 0; i < 8; i++) bytes[i] = entry_at<uint8_t>(table, offsets[i]);
         return {low_bytes(bytes), low_bytes(bytes + 4)};
     }
 }
@@ -75,13 +85,16 @@ QGEN_DEVICE uint32_t negate_any(uint32_t bytes) { return (0x80808080 - (bytes & 
 // Copies the format's table to the start of shared memory, if it belongs there. A sync_block() must follow.
 template <class F> QGEN_DEVICE const uint32_t *stage_table(uint8_t *shared) {
     if constexpr (F::SHARED_TABLE_BYTES == 0) return F::global_table();
-    for (int i = threadIdx.x; i < F::SHARED_TABLE_BYTES / 16; i += blockDim.x)
-        reinterpret_cast<uint4 *>(shared)[i] = reinterpret_cast<const uint4 *>(F::global_table())[i];
+    _Pragma("unroll 4") for (uint32_t i = threadIdx.x; i < F::SHARED_TABLE_BYTES / 16; i += blockDim.x) {
+        const uint32_t *from = F::global_table() + 4 * i / F::TABLE_COPIES;
+        reinterpret_cast<uint4 *>(shared)[i] = F::TABLE_COPIES > 1 ? uint4{*from, *from, *from, *from} : *reinterpret_cast<const uint4 *>(from);
+    }
     return reinterpret_cast<const uint32_t *>(shared);
 }
 
 // ---- The language's types and operators
 
+QGEN_DEVICE uint32_t bytesum(uint32_t word, uint32_t sum) { return dot_bytes(word, 0x01010101, sum); }
 QGEN_DEVICE float from_ue4m3(uint32_t raw) {  // shifted into an f16, it is 256 times too small
     return raw == 0x7f ? 0 : from_f16((raw & 0x7f) << 7) * 256;
 }

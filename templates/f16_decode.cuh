@@ -29,10 +29,9 @@ template <class F> class HalfDecoder {
                                 : F::SIGNED   ? multiply_add_f16x2(scale, MINUS_128_UNITS, 0)
                                               : 0;
         QGEN_UNROLL for (int half = 0; half < 2; half++) {
-            const uint2 levels = F::levels(w, group, half, table);
+            const uint2 levels = F::template levels<F::SIGNED ? 0x80808080 : 0>(w, group, half, table);
             QGEN_UNROLL for (int i = 0; i < 4; i++) {
-                const uint32_t bytes = (i < 2 ? levels.x : levels.y) ^ (F::SIGNED ? 0x80808080 : 0);
-                uint32_t pair = prmt(bytes, 0, i % 2 ? 0x4342 : 0x4140);
+                uint32_t pair = prmt(i < 2 ? levels.x : levels.y, 0, i % 2 ? 0x4342 : 0x4140);
                 if (F::SIGNED && F::HAS_OFFSET) pair = multiply_add_f16x2(pair, ONES, MINUS_128_UNITS);
                 (i < 2 ? first : second)[half + i % 2 * 2] = multiply_add_f16x2(pair, twice(scale, half), twice(addend, half));
             }

@@ -17,23 +17,35 @@ QGEN_DEVICE float add_term(float sum, int magic_dot, float x_scale, float scale)
     return multiply_add(multiply_add(as_float(magic_dot), x_scale, -MAGIC * x_scale), scale, sum);
 }
 
-QGEN_DEVICE float2 below_tf32(float2 v) {
-    return {v.x - as_float(as_bits(v.x) & 0xffffe000), v.y - as_float(as_bits(v.y) & 0xffffe000)};
+// Adds offset * (sum of activations) for a whole tile. `x_sums` are those of this lane's slots, for the token of column g.
+template <class F> QGEN_DEVICE void add_offsets(float4 &c, const GroupValues<F> &values, const float *x_sums) {
+    const auto pair = [](const float *v) { return float2{v[0], v[1]}; };
+    QGEN_UNROLL for (int slot = 0; slot < Slots<F::GROUP>::COUNT; slot += 2)
+        c = mma_float(c, pair(values.offsets[0] + slot), pair(values.offsets[1] + slot), pair(x_sums + slot));
 }
 
-// Adds offset * (sum of activations) for a whole tile. `x_sums` are those of this lane's slots, for the token of
-// column g. Three tf32 products give float32 accuracy.
-template <class F>
-QGEN_DEVICE void add_offsets(float4 &c, const GroupValues<F> &values, const float (&x_sums)[Slots<F::GROUP>::COUNT]) {
-    QGEN_UNROLL for (int slot = 0; slot < Slots<F::GROUP>::COUNT; slot += 2) {
-        const float2 row0 = {values.offsets[0][slot], values.offsets[0][slot + 1]};
-        const float2 row8 = {values.offsets[1][slot], values.offsets[1][slot + 1]};
-        const float2 column = {x_sums[slot], x_sums[slot + 1]};
-        c = mma_tf32(c, row0, row8, column);
-        c = mma_tf32(c, row0, row8, below_tf32(column));
-        c = mma_tf32(c, below_tf32(row0), below_tf32(row8), column);
+// One 32-group of a strip, ready to be multiplied by any number of tokens.
+template <class F> struct DecodedGroup {
+    using S = Slots<F::GROUP>;
+    uint2 row0, row8;
+    float2 scales[S::PARTS];
+
+    QGEN_DEVICE void decode(const typename F::Tile &w, const GroupValues<F> &values, const uint32_t *table, int group) {
+        row0 = F::levels(w, group, 0, table), row8 = F::levels(w, group, 1, table);
+        QGEN_UNROLL for (int part = 0; part < S::PARTS; part++)
+            scales[part] = {S::fetch(values.scales[0], group, part), S::fetch(values.scales[1], group, part)};
     }
-}
+
+    // Adds one part's products with 8 tokens. `levels` and `x_scales` are a PreparedBlock's, for the group's pair.
+    QGEN_DEVICE void multiply(float4 &sum, int group, int part, uint4 levels, float4 x_scales) const {
+        const uint2 column = group % 2 ? uint2{levels.z, levels.w} : uint2{levels.x, levels.y};
+        const float even = group % 2 ? x_scales.z : x_scales.x, odd = group % 2 ? x_scales.w : x_scales.y;
+        // With two parts, each mma sees the activations of one and zeros for the other.
+        const int4 c = mma_int8<F::SIGNED>(magic_sums(), row0, row8, S::own_part() == part ? column : uint2{});
+        sum = {add_term(sum.x, c.x, even, scales[part].x), add_term(sum.y, c.y, odd, scales[part].x),
+               add_term(sum.z, c.z, even, scales[part].y), add_term(sum.w, c.w, odd, scales[part].y)};
+    }
+};
 
 struct Quantized {
     uint2 levels;

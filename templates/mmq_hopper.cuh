@@ -56,22 +56,31 @@ template <class F, int TOKENS, int WARPS, int STAGE_COLUMNS, int DEPTH> QGEN_DEV
     constexpr int PAIR_BYTES = TOKENS * 128, STAGE_PAIRS = STAGE_COLUMNS / 64, STAGE_BYTES = STAGE_PAIRS * PAIR_BYTES;
     using Ring = TileRing<F, 1, DEPTH>;
     using Output = OutputTile<TOKENS, WARPS>;
-    let_next_kernel_start();
+    const int when = p.experiment >> 2 & 3;
+    if (when == 0) let_next_kernel_start();
 
     const Output output(p);
-    const int warp = warp_index(), strip = smaller(output.first_strip + warp, p.strips() - 1);
+    if (output.tokens.count == 0) return;
+    const int warp = warp_index(), strip = smaller(output.first_strip + warp, p.all_strips() - 1);
     uint8_t *rings = shared_memory() + p.stages * STAGE_BYTES, *table_memory = rings + WARPS * Ring::BYTES;
-    const uint8_t *tokens = p.prepared + (int64_t(output.first_token) * p.blocks() + int64_t(TOKENS) * output.blocks.begin) * 512;
+    const uint8_t *tokens = p.scratch + (int64_t(output.tokens.first) * p.blocks() + int64_t(TOKENS) * output.blocks.begin) * 512;
 
-    Ring ring(rings + warp * Ring::BYTES, p, {strip, strip + 1}, output.blocks);
+    Ring ring(rings + warp * Ring::BYTES, p, output.tokens.expert, {strip, strip + 1}, output.blocks);
     TokenStages<STAGE_BYTES, WARPS> stages(shared_memory(), table_memory + F::SHARED_TABLE_BYTES, p.stages, tokens,
                                            output.blocks.size() * (4 / STAGE_PAIRS));
     const uint32_t *table = stage_table<F>(table_memory);
-    const float2 *row_scales = p.row_scales + int64_t(strip) * TILE_ROWS + quad_index();
-    const float2 row0 = row_scales[0], row8 = row_scales[8];
+    const float2 *scales = row_scales(p, output.tokens.expert, strip), row0 = scales[0], row8 = scales[8];
     sync_block();
     wait_for_inputs();
     stages.start();
+    if (when == 1) let_next_kernel_start();
+
+    constexpr int SCALES_A_THREAD = (TOKENS + 32 * WARPS - 1) / (32 * WARPS);
+    float own_token_scales[SCALES_A_THREAD];  // fetched now, so that the end need not wait for them
+    QGEN_UNROLL for (int i = 0; i < SCALES_A_THREAD; i++) {
+        const int n = smaller<int>(threadIdx.x + 32 * WARPS * i, output.tokens.count - 1);
+        own_token_scales[i] = as_float(load4(p.in_scratch<float>(p.token_scales_at) + output.tokens.first + n));
+    }
 
     float sums[TOKENS / 2] = {};
     uint32_t fragments[2][4][4];  // one set is decoded while the tensor cores read the other
@@ -94,16 +103,20 @@ template <class F, int TOKENS, int WARPS, int STAGE_COLUMNS, int DEPTH> QGEN_DEV
             if (pair % STAGE_PAIRS == 0) stages.leave_previous();
         }
     }
+    let_next_kernel_start();
     wgmma_wait<0>();
     QGEN_UNROLL for (int i = 0; i < TOKENS / 2; i++) pin(sums[i]);
 
     const float undo0 = row0.x * (inverse_of_power(row0.y) / SUBNORMAL_UNIT), undo8 = row8.x * (inverse_of_power(row8.y) / SUBNORMAL_UNIT);
-    float *staged = reinterpret_cast<float *>(shared_memory());
+    float *staged = reinterpret_cast<float *>(shared_memory()), *token_scales = staged + TOKENS * Output::PITCH;
+    sync_block();
+    QGEN_UNROLL for (int i = 0; i < SCALES_A_THREAD; i++)
+        if (const int n = threadIdx.x + 32 * WARPS * i; n < TOKENS) token_scales[n] = own_token_scales[i];
     sync_block();
     QGEN_UNROLL for (int token = 0; token < TOKENS; token += 8) {
-        const uint2 bits = load8(p.token_scales + output.first_token + token + 2 * place_in_quad());
-        const float even = as_float(bits.x), odd = as_float(bits.y), *c = sums + token / 2;
-        Output::stage(staged, warp, token, {c[0] * undo0 * even, c[1] * undo0 * odd, c[2] * undo8 * even, c[3] * undo8 * odd});
+        const float2 undo = *reinterpret_cast<const float2 *>(token_scales + token + 2 * place_in_quad());
+        const float *c = sums + token / 2;
+        Output::stage(staged, warp, token, {c[0] * undo0 * undo.x, c[1] * undo0 * undo.y, c[2] * undo8 * undo.x, c[3] * undo8 * undo.y});
     }
     sync_block();
     output.write(p, staged);

@@ -1,10 +1,11 @@
 // MMVQ: up to 16 tokens on int8 tensor cores.
 //
-// A thread block owns a few strips. K is cut into slices, by K alone; a team has one warp for each slice, and the block's
+// A thread block owns a few strips. K is cut into slices, by the matrix's shape alone; a team has one warp for each slice, and the block's
 // teams share out its strips. Slices are added in order, so no other choice can change a result's bits.
 //
-// Shared memory: the table, each warp's ring, then the slices' results as [slice][strip][token][16 rows].
+// Shared memory: the table, each warp's ring, any quantized tokens, then the slices' results as [slice][strip][token][16 rows].
 #pragma once
+#include "finish.cuh"
 #include "group_columns.cuh"
 #include "ring.cuh"
 #include "token_columns.cuh"
@@ -24,51 +25,65 @@ QGEN_DEVICE void store_slice(const Columns &columns, int strip, float2 row_facto
     }
 }
 
-template <int TOKENS> QGEN_DEVICE void add_slices(const Product &p, const float *slices, Range strips) {
-    const int count = strips.size() * TOKENS * 4;
-    for (int i = threadIdx.x; i < count; i += blockDim.x) {
-        const int token = i / 4 % TOKENS, row = TILE_ROWS * (strips.begin + i / 4 / TOKENS) + i % 4 * 4;
-        float4 sum = {};
-        for (int slice = 0; slice < p.splits; slice++) sum = sum + reinterpret_cast<const float4 *>(slices)[slice * count + i];
-        if (token < p.tokens) store_four(p, token, row, sum);
+template <int TOKENS> QGEN_DEVICE void add_slices(const Product &p, const TokenTile &tile, const float *slices, Range strips) {
+    constexpr int QUARTERS = TOKENS * 4;  // of one strip's results
+    const int each = strips.size() * QUARTERS;
+    for (uint32_t i = threadIdx.x; i < each >> p.gated(); i += blockDim.x) {
+        const int strip = i / QUARTERS, n = i / 4 % TOKENS, row = TILE_ROWS * ((strips.begin >> p.gated()) + strip) + i % 4 * 4;
+        if (n >= tile.count) continue;
+        finish(p, tile.expert, tile.token(p, n), row, [&](int matrix) {
+            const float4 *from = reinterpret_cast<const float4 *>(slices) + ((strip << p.gated()) + matrix) * QUARTERS + i % QUARTERS;
+            float4 sum = {};
+            for (int slice = 0; slice < p.splits; slice++) sum = sum + from[slice * each];
+            return sum;
+        });
     }
 }
 
 template <class F, class Columns, int DEPTH> QGEN_DEVICE void mmvq(const Product &p) {
     constexpr int STRIPS = Columns::STRIPS, STRIP_RESULTS = TILE_ROWS * Columns::TOKENS;
     using Ring = TileRing<F, STRIPS, DEPTH>;
-    let_next_kernel_start();
+    const int when = p.experiment >> 2 & 3;
+    if (when == 0) let_next_kernel_start();
 
+    const uint32_t shares = gridDim.x / p.token_tiles, share = blockIdx.x % shares;
     const int warp = warp_index(), slice = warp % p.splits;
-    const Range all_strips = Range{0, p.strips()}.part(blockIdx.x, gridDim.x);
+    const Range own = Range{0, p.strips()}.part(share, shares), all_strips = {own.begin << p.gated(), own.end << p.gated()};
     const Range strips = all_strips.part(warp / p.splits, warp_count() / p.splits);
     const Range blocks = Range{0, p.blocks()}.part(slice, p.splits);
-    uint8_t *rings = shared_memory() + F::SHARED_TABLE_BYTES;
-    float *slices = reinterpret_cast<float *>(rings + warp_count() * Ring::BYTES);
+    uint8_t *rings = shared_memory() + F::SHARED_TABLE_BYTES, *quantized = rings + warp_count() * Ring::BYTES;
+    float *slices = reinterpret_cast<float *>(quantized + p.blocks() * Columns::SHARED_BYTES_A_BLOCK);
 
-    Ring ring(rings + warp * Ring::BYTES, p, strips, blocks);
-    if (p.prefetch) ring.prefetch(p.prefetch);
+    const TokenTile tile(p, blockIdx.x / shares);
+    if (tile.count == 0) {
+        if (!p.routes_at && share == 0 && warp == 0) store_unrouted(p, tile.first, id_of(p, tile.first));
+        return;
+    }
+    Columns columns(p, tile, quantized);
+    Ring ring(rings + warp * Ring::BYTES, p, tile.expert, strips, blocks);
     const uint32_t *table = stage_table<F>(shared_memory());
     if (F::SHARED_TABLE_BYTES) sync_block();
     wait_for_inputs();
 
-    Columns columns;
-    columns.fetch(p, blocks.begin);
+    columns.start(p, blocks.begin);
+    if (when == 1) let_next_kernel_start();
     QGEN_ROLLED for (int first = strips.begin; first < strips.end; first += STRIPS) {
         float2 factors[STRIPS];
-        QGEN_UNROLL for (int i = 0; i < STRIPS; i++) factors[i] = row_factors<F>(p, smaller(first + i, strips.end - 1));
+        QGEN_UNROLL for (int i = 0; i < STRIPS; i++) factors[i] = row_factors<F>(p, tile.expert, smaller(first + i, strips.end - 1));
         columns.clear();
         QGEN_ROLLED for (int block = blocks.begin; block < blocks.end; block++) {
             typename F::Tile tiles[STRIPS];
             ring.take(tiles);
-            columns.multiply(p, tiles, table, block + 1 < blocks.end ? block + 1 : blocks.begin);
+            if (when == 2 && ring.has_requested_all()) let_next_kernel_start();
+            columns.multiply(tiles, table, block, block + 1 < blocks.end ? block + 1 : blocks.begin);
         }
         float *results = slices + (slice * all_strips.size() + first - all_strips.begin) * STRIP_RESULTS;
         QGEN_UNROLL for (int i = 0; i < STRIPS; i++)
             store_slice<F>(columns, i, factors[i], results + i * STRIP_RESULTS, first + i < strips.end);
     }
+    let_next_kernel_start();
     sync_block();
-    add_slices<Columns::TOKENS>(p, slices, all_strips);
+    add_slices<Columns::TOKENS>(p, tile, slices, all_strips);
 }
 
 }  // namespace qgen

@@ -4,36 +4,16 @@
 // and each 32-group is permuted to the order in which lanes hold weights: chunk c has columns 8t + 2c and 8t + 2c + 1.
 #pragma once
 #include "row_gains.cuh"
-#include "values.cuh"
+#include "token_tiles.cuh"
 
 namespace qgen {
 
-// The values of one 16-byte chunk.
-struct Chunk {
-    uint2 pairs[4];
-
-    QGEN_DEVICE void load(const Product &p, const uint8_t *token, int chunk) {
-        QGEN_UNROLL for (int t = 0; t < 4; t++) {
-            const int column = chunk / 4 * 32 + 8 * t + chunk % 4 * 2;
-            pairs[t] = {};
-            if (column < p.columns && p.type == FLOAT32) pairs[t] = load8(token + 4 * int64_t(column));
-            if (column < p.columns && p.type != FLOAT32) pairs[t].x = load4(token + 2 * int64_t(column));
-        }
-    }
-    QGEN_DEVICE float2 values(Type type, int t) const {
-        return type == FLOAT32 ? float2{as_float(pairs[t].x), as_float(pairs[t].y)} : widen(type, pairs[t].x);
-    }
-    QGEN_DEVICE float peak(Type type, float so_far) const {
-        QGEN_UNROLL for (int t = 0; t < 4; t++) so_far = larger_magnitude(so_far, larger_magnitude(values(type, t).x, values(type, t).y));
-        return so_far;
-    }
-    QGEN_DEVICE uint4 scaled(Type type, float gain) const {
-        uint32_t halves[4];
-        QGEN_UNROLL for (int t = 0; t < 4; t++) halves[t] = to_f16x2(values(type, t).x * gain, values(type, t).y * gain);
-        return {halves[0], halves[1], halves[2], halves[3]};
-    }
-};
-
+QGEN_DEVICE float peak_of(Type type, const EightValues &raw, float so_far) {
+    float v[8];
+    raw.convert(type, v);
+    QGEN_UNROLL for (int i = 0; i < 8; i++) so_far = larger_magnitude(so_far, v[i]);
+    return so_far;
+}
 QGEN_DEVICE float peak_of_warp(float peak) {
     QGEN_UNROLL for (int mask = 1; mask < 32; mask *= 2) peak = larger_magnitude(peak, shuffle_xor(peak, mask));
     return peak;
@@ -46,31 +26,55 @@ QGEN_DEVICE float peak_of_block(float peak) {
     return peak_of_warp(lane_index() < warp_count() ? peaks[lane_index()] : 0);
 }
 
+// Lanes `mask` apart swap: the lower one's `high` for the upper one's `low`.
+QGEN_DEVICE void swap_across(uint32_t &low, uint32_t &high, int mask) {
+    const bool upper = lane_index() & mask;
+    const uint32_t other = shuffle_xor(upper ? low : high, mask);
+    low = upper ? other : low, high = upper ? high : other;
+}
+
+// Lane t of a quad brings columns 8t to 8t + 7, and gets chunk t.
+QGEN_DEVICE uint4 to_chunk(Type type, const EightValues &raw, float gain) {
+    float v[8];
+    raw.convert(type, v);
+    uint32_t pairs[4];
+    QGEN_UNROLL for (int i = 0; i < 4; i++) pairs[i] = to_f16x2(v[2 * i] * gain, v[2 * i + 1] * gain);
+    swap_across(pairs[0], pairs[1], 1), swap_across(pairs[2], pairs[3], 1);
+    swap_across(pairs[0], pairs[2], 2), swap_across(pairs[1], pairs[3], 2);
+    return {pairs[0], pairs[1], pairs[2], pairs[3]};
+}
+
 QGEN_DEVICE void prepare_f16(const Product &p) {
     constexpr int KEPT = 4;  // chunks that stay in a thread's registers; the rest of a longer token is read twice
-    let_next_kernel_start();
-    const int token = blockIdx.x, line = token % p.tile_tokens, chunks = p.blocks() * TILE_COLUMNS / 8;
-    const uint8_t *from = p.x + token * p.x_stride;
-    uint4 *tile = reinterpret_cast<uint4 *>(p.prepared) + int64_t(token - line) * chunks;
-    const auto place = [&](int chunk) { return tile + (int64_t(chunk / 8) * p.tile_tokens + line) * 8 + (chunk ^ line) % 8; };
+    if (!(p.experiment & 2)) let_next_kernel_start();
+    const int token = blockIdx.x, chunks = p.blocks() * TILE_COLUMNS / 8;
+    const uint8_t *input = input_of(p, token);
+    if (p.experiment & 1) for (int at = 128 * threadIdx.x; at < p.columns * type_bytes(p.type); at += 128 * blockDim.x) prefetch_to_l2(input + at);
     wait_for_inputs();
 
-    Chunk kept[KEPT], extra;
+    EightValues kept[KEPT], extra;
+    QGEN_UNROLL for (int i = 0; i < KEPT; i++) kept[i].load(p, input, 8 * (threadIdx.x + i * blockDim.x));
+    if (p.experiment & 2) let_next_kernel_start();
+    const int place = place_of(p, token), line = place % p.tile_tokens;
+    if (place < 0) return;
     float peak = 0;
-    QGEN_UNROLL for (int i = 0; i < KEPT; i++) kept[i].load(p, from, threadIdx.x + i * blockDim.x);
-    QGEN_UNROLL for (int i = 0; i < KEPT; i++) peak = kept[i].peak(p.type, peak);
+    QGEN_UNROLL for (int i = 0; i < KEPT; i++) peak = peak_of(p.type, kept[i], peak);
     QGEN_ROLLED for (int chunk = threadIdx.x + KEPT * blockDim.x; chunk < chunks; chunk += blockDim.x) {
-        extra.load(p, from, chunk);
-        peak = extra.peak(p.type, peak);
+        extra.load(p, input, 8 * chunk);
+        peak = peak_of(p.type, extra, peak);
     }
     const float gain = gain_for(peak_of_block(peak));
-    if (threadIdx.x == 0) p.token_scales[token] = inverse_of_power(gain);
+    if (threadIdx.x == 0) p.in_scratch<float>(p.token_scales_at)[place] = inverse_of_power(gain);
 
+    uint4 *tile = p.in_scratch<uint4>(0) + int64_t(place - line) * chunks;
+    const auto store = [&](int chunk, const EightValues &raw) {
+        tile[(int64_t(chunk / 8) * p.tile_tokens + line) * 8 + (chunk ^ line) % 8] = to_chunk(p.type, raw, gain);
+    };
     QGEN_UNROLL for (int i = 0; i < KEPT; i++)
-        if (const int chunk = threadIdx.x + i * blockDim.x; chunk < chunks) *place(chunk) = kept[i].scaled(p.type, gain);
+        if (const int chunk = threadIdx.x + i * blockDim.x; chunk < chunks) store(chunk, kept[i]);
     QGEN_ROLLED for (int chunk = threadIdx.x + KEPT * blockDim.x; chunk < chunks; chunk += blockDim.x) {
-        extra.load(p, from, chunk);
-        *place(chunk) = extra.scaled(p.type, gain);
+        extra.load(p, input, 8 * chunk);
+        store(chunk, extra);
     }
 }
 

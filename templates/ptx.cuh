@@ -1,5 +1,5 @@
 // Every hardware instruction that the kernels use. emulator/ptx.cuh is its twin for the host.
-// No CUDA header is included, so that NVRTC needs no toolkit.
+// No CUDA header is included, so that NVRTC needs no toolkit. What Turing (sm_75) lacks is made from older instructions.
 #pragma once
 
 #define QGEN_DEVICE __device__ __forceinline__
@@ -35,10 +35,16 @@ QGEN_DEVICE uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector) {  // __byt
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(a), "r"(b), "r"(selector));
     return bytes;
 }
-QGEN_DEVICE uint32_t bytesum(uint32_t word, uint32_t sum) {
-    asm("dp4a.u32.u32 %0, %1, 0x01010101, %2;" : "=r"(sum) : "r"(word), "r"(sum));
+QGEN_DEVICE uint32_t dot_bytes(uint32_t a, uint32_t b, uint32_t sum) {
+    asm("dp4a.u32.u32 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(sum));
     return sum;
 }
+QGEN_DEVICE uint32_t high_half(uint32_t word) {  // word >> 16, on the multiplier: decoders keep the logic unit busy
+    asm("dp2a.lo.u32.u32 %0, %0, 0x0100, 0;" : "+r"(word));
+    return word;
+}
+// Adds a zero that the compiler cannot see through. It would otherwise load the constant again before each prmt.
+QGEN_DEVICE uint32_t kept_in_register(uint32_t constant) { return constant + threadIdx.y; }
 QGEN_DEVICE int signed_bytesum(uint32_t word, int sum) {
     asm("dp4a.s32.s32 %0, %1, 0x01010101, %2;" : "=r"(sum) : "r"(word), "r"(sum));
     return sum;
@@ -47,9 +53,15 @@ QGEN_DEVICE float reciprocal(float value) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
     return value;
 }
+QGEN_DEVICE float exponential(float value) { return expf(value); }
+QGEN_DEVICE float error_function(float value) { return erff(value); }
 QGEN_DEVICE float larger_magnitude(float a, float b) {  // a NaN wins: fmaxf would hide it
+#if __CUDA_ARCH__ >= 800
     asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(fabsf(a)), "f"(fabsf(b)));
     return a;
+#else
+    return as_float(max(as_bits(a) & 0x7fffffff, as_bits(b) & 0x7fffffff));
+#endif
 }
 
 // ---- 16-bit floats, alone in the low half of a word or two to a word
@@ -61,13 +73,22 @@ QGEN_DEVICE float from_f16(uint32_t bits) {
 }
 QGEN_DEVICE uint32_t to_f16x2(float low, float high) {
     uint32_t pair;
+#if __CUDA_ARCH__ >= 800
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#else
+    asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }" : "=r"(pair) : "f"(low), "f"(high));
+#endif
     return pair;
 }
 QGEN_DEVICE uint32_t to_bf16x2(float low, float high) {
+#if __CUDA_ARCH__ >= 800
     uint32_t pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+#else
+    const auto to_even = [](float v) { return v == v ? as_bits(v) + 0x7fff + (as_bits(v) >> 16 & 1) : 0x7fff0000; };
+    return prmt(to_even(low), to_even(high), 0x7632);
+#endif
 }
 QGEN_DEVICE uint32_t multiply_add_f16x2(uint32_t a, uint32_t b, uint32_t c) {
     asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(c) : "r"(a), "r"(b), "r"(c));
@@ -86,6 +107,7 @@ QGEN_DEVICE void sync_block() { __syncthreads(); }
 template <class T> QGEN_DEVICE T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane); }
 template <class T> QGEN_DEVICE T shuffle_in_quad(T value, int lane) { return __shfl_sync(~0u, value, lane, 4); }
 template <class T> QGEN_DEVICE T shuffle_xor(T value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+QGEN_DEVICE int take_number(int *counter) { return atomicAdd(counter, 1); }
 
 QGEN_DEVICE uint8_t *shared_memory() {
     extern __shared__ __align__(1024) uint8_t memory[];
@@ -94,8 +116,13 @@ QGEN_DEVICE uint8_t *shared_memory() {
 QGEN_DEVICE uint32_t shared_address(const void *pointer) { return uint32_t(__cvta_generic_to_shared(pointer)); }
 
 // Dependent launch: a kernel may start before the last one ends, and must wait before it touches anything but weights.
+#if __CUDA_ARCH__ >= 900
 QGEN_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 QGEN_DEVICE void wait_for_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#else
+QGEN_DEVICE void let_next_kernel_start() {}
+QGEN_DEVICE void wait_for_inputs() {}
+#endif
 
 // ---- Global memory. These loads are volatile so that the compiler cannot hoist them above wait_for_inputs().
 
@@ -115,26 +142,52 @@ QGEN_DEVICE uint32_t load4(const void *from) {
     asm volatile("ld.global.u32 %0, [%1];" : "=r"(v) : "l"(from));
     return v;
 }
+QGEN_DEVICE uint32_t load2(const void *from) {
+    uint32_t v;
+    asm volatile("ld.global.u16 %0, [%1];" : "=r"(v) : "l"(from));
+    return v;
+}
 QGEN_DEVICE uint32_t load1(const void *from) {
     uint32_t v;
     asm volatile("ld.global.u8 %0, [%1];" : "=r"(v) : "l"(from));
     return v;
 }
-QGEN_DEVICE void prefetch_to_l2(const void *from, uint32_t bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
+// L2 is coherent, so this may come before wait_for_inputs().
+QGEN_DEVICE void prefetch_to_l2(const void *from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
+#if __CUDA_ARCH__ >= 800
 QGEN_DEVICE void start_copy16(void *shared, const void *global) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+}
+QGEN_DEVICE uint64_t make_policy(bool first) {
+    uint64_t a, b;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(a));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(b));
+    return first ? a : b;
+}
+QGEN_DEVICE void start_copy16(void *shared, const void *global, uint64_t policy) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global), "l"(policy) : "memory");
 }
 QGEN_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> QGEN_DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
+#else
+QGEN_DEVICE void start_copy16(void *shared, const void *global, uint64_t = 0) {
+    *static_cast<uint4 *>(shared) = __ldg(static_cast<const uint4 *>(global));
+}
+QGEN_DEVICE uint64_t make_policy(bool first) { return 0; }
+QGEN_DEVICE void commit_copies() {}
+template <int PENDING> QGEN_DEVICE void wait_for_copies() {}
+#endif
 
 // ---- Tensor cores
+//
+// mma_int8 is 16 x 8 x 32: each lane brings 8 levels of its two rows, and the matching 8 of one column.
+// mma_float is 16 x 8 x 8 to float32's accuracy: each lane brings 2 values of its two rows, and 2 of one column.
 
-// 16 x 8 x 32 in 8 bits. Each lane brings 8 levels of its two rows, and the matching 8 of one column.
+#if __CUDA_ARCH__ >= 800
+
 template <bool SIGNED> QGEN_DEVICE int4 mma_int8(int4 c, uint2 row0, uint2 row8, uint2 column) {
     int4 d;
 #define QGEN_MMA(type)                                                                                              \
@@ -148,14 +201,49 @@ template <bool SIGNED> QGEN_DEVICE int4 mma_int8(int4 c, uint2 row0, uint2 row8,
     return d;
 }
 
-// 16 x 8 x 8 on the top 19 bits of each float. Each lane brings 2 values of its two rows, and 2 of one column.
-QGEN_DEVICE float4 mma_tf32(float4 c, float2 row0, float2 row8, float2 column) {
+QGEN_DEVICE float4 mma_tf32(float4 c, float2 row0, float2 row8, float2 column) {  // reads the top 19 bits of each float
     asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
         : "r"(as_bits(row0.x)), "r"(as_bits(row8.x)), "r"(as_bits(row0.y)), "r"(as_bits(row8.y)),
           "r"(as_bits(column.x)), "r"(as_bits(column.y)));
     return c;
 }
+QGEN_DEVICE float2 below_tf32(float2 v) {
+    return {v.x - as_float(as_bits(v.x) & 0xffffe000), v.y - as_float(as_bits(v.y) & 0xffffe000)};
+}
+QGEN_DEVICE float4 mma_float(float4 c, float2 row0, float2 row8, float2 column) {
+    c = mma_tf32(c, row0, row8, column);
+    c = mma_tf32(c, row0, row8, below_tf32(column));
+    return mma_tf32(c, below_tf32(row0), below_tf32(row8), column);
+}
+
+#else
+
+template <bool SIGNED> QGEN_DEVICE void mma_quarter(int &even, int &odd, uint32_t row, uint32_t column) {
+#define QGEN_MMA(type)                                                                    \
+    asm("mma.sync.aligned.m8n8k16.row.col.s32." type ".s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};" \
+        : "+r"(even), "+r"(odd) : "r"(row), "r"(column))
+    if constexpr (SIGNED) QGEN_MMA("s8");
+    else QGEN_MMA("u8");
+#undef QGEN_MMA
+}
+template <bool SIGNED> QGEN_DEVICE int4 mma_int8(int4 c, uint2 row0, uint2 row8, uint2 column) {
+    mma_quarter<SIGNED>(c.x, c.y, row0.x, column.x), mma_quarter<SIGNED>(c.z, c.w, row8.x, column.x);
+    mma_quarter<SIGNED>(c.x, c.y, row0.y, column.y), mma_quarter<SIGNED>(c.z, c.w, row8.y, column.y);
+    return c;
+}
+
+QGEN_DEVICE float4 mma_float(float4 c, float2 row0, float2 row8, float2 column) {
+    QGEN_UNROLL for (int k = 0; k < 8; k++) {
+        const float a0 = shuffle_in_quad(k % 2 ? row0.y : row0.x, k / 2), a8 = shuffle_in_quad(k % 2 ? row8.y : row8.x, k / 2);
+        const float b = k % 2 ? column.y : column.x;
+        const float even = shuffle(b, threadIdx.x % 4 * 8 + k / 2), odd = shuffle(b, threadIdx.x % 4 * 8 + 4 + k / 2);
+        c = {multiply_add(a0, even, c.x), multiply_add(a0, odd, c.y), multiply_add(a8, even, c.z), multiply_add(a8, odd, c.w)};
+    }
+    return c;
+}
+
+#endif
 
 // ---- Hopper only: bulk copies, their barriers, and the fences round wgmma (wgmma.cuh has the product itself)
 

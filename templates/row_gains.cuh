@@ -18,7 +18,7 @@ template <class F> QGEN_DEVICE void row_gains(const Product &p) {
     float peaks[2] = {};
     for (int block = 0; block < p.blocks(); block++) {
         typename F::Tile w;
-        F::load(w, p.tiles + (strip * p.blocks() + block) * F::TILE_BYTES, lane_index());
+        F::load(w, p.weights.tiles + (strip * p.blocks() + block) * F::TILE_BYTES, lane_index());
         GroupValues<F> values;
         values.decode(w);
         QGEN_UNROLL for (int half = 0; half < 2; half++)
@@ -30,7 +30,7 @@ template <class F> QGEN_DEVICE void row_gains(const Product &p) {
     QGEN_UNROLL for (int half = 0; half < 2; half++) {
         float peak = larger_magnitude(peaks[half], shuffle_xor(peaks[half], 1));
         peak = larger_magnitude(peak, shuffle_xor(peak, 2));
-        if (place_in_quad() == 0) p.row_scales[strip * TILE_ROWS + 8 * half + quad_index()].y = gain_for(peak);
+        if (place_in_quad() == 0) p.weights.row_scales[strip * TILE_ROWS + 8 * half + quad_index()].y = gain_for(peak);
     }
 }
 

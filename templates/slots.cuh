@@ -21,10 +21,15 @@ template <int GROUP> struct Slots {
     }
 };
 
+// The factor and the gain of row g of a strip; those of row g + 8 lie 8 further on.
+QGEN_DEVICE const float2 *row_scales(const Product &p, int expert, int strip) {
+    return p.matrix_of(strip).row_scales + p.index_of(expert, strip) * TILE_ROWS + quad_index();
+}
+
 // The part of the scale that comes from the headers of rows g and g + 8.
-template <class F> QGEN_DEVICE float2 row_factors(const Product &p, int strip) {
+template <class F> QGEN_DEVICE float2 row_factors(const Product &p, int expert, int strip) {
     if constexpr (!F::HAS_ROW_FACTOR) return {1, 1};
-    const float2 *row = p.row_scales + int64_t(strip) * TILE_ROWS + quad_index();
+    const float2 *row = row_scales(p, expert, strip);
     return {as_float(load4(row)), as_float(load4(row + 8))};
 }
 

@@ -1,10 +1,11 @@
-// Reading x and writing y, in any of the three float types.
+// Reading inputs and writing y, in any of their types.
 #pragma once
 #include "arguments.cuh"
 #include "threads.cuh"
 
 namespace qgen {
 
+QGEN_DEVICE float not_a_number() { return as_float(0x7fc00000); }
 QGEN_DEVICE int type_bytes(Type type) { return type == FLOAT32 ? 4 : 2; }
 
 QGEN_DEVICE float4 as_floats(uint4 v) { return {as_float(v.x), as_float(v.y), as_float(v.z), as_float(v.w)}; }
@@ -19,12 +20,24 @@ QGEN_DEVICE uint32_t narrow(Type type, float low, float high) {
     return type == FLOAT16 ? to_f16x2(low, high) : to_bf16x2(low, high);
 }
 
+QGEN_DEVICE const uint8_t *input_of(const Product &p, int token) { return p.x + (p.ids ? token / p.sharing : token) * p.x_stride; }
+
+QGEN_DEVICE int64_t id_of(const Product &p, int64_t token) {
+    if (p.id_bytes == 4) return int32_t(load4(p.ids + 4 * token));
+    const uint2 id = load8(p.ids + 8 * token);
+    return int64_t(uint64_t(id.y) << 32 | id.x);
+}
+
+QGEN_DEVICE float load_one(Type type, const uint8_t *values, int64_t index) {
+    return type == FLOAT32 ? as_float(load4(values + 4 * index)) : widen(type, load2(values + 2 * index)).x;
+}
+
 // Eight neighbouring activations, not yet converted: the load can then be issued long before they are needed.
 struct EightValues {
     uint4 first, second;
 
-    QGEN_DEVICE void load(const Product &p, int64_t token, int column) {
-        const uint8_t *from = p.x + token * p.x_stride + column * type_bytes(p.type);
+    QGEN_DEVICE void load(const Product &p, const uint8_t *token, int column) {
+        const uint8_t *from = token + column * type_bytes(p.type);
         first = second = {};  // past the last column, zeros cancel whatever pads the tile
         if (column < p.columns) first = load16(from);
         if (column < p.columns && p.type == FLOAT32) second = load16(from + 16);

@@ -33,7 +33,8 @@ class Decoder:
 
     @property
     def shared_table_bytes(self) -> int:
-        return -(-len(self.strategy.table) // 4) * 16 if self.strategy.table_is_shared else 0
+        words = len(self.strategy.table) * self.strategy.copies
+        return -(-words // 4) * 16 if self.strategy.table_is_shared else 0
 
 
 @lru_cache(maxsize=256)

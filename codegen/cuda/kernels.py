@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+FUSED_TOKENS = 4
 WGMMA_TOKENS = (16, 32, 48, 64, 96, 128, 192, 256)
 
 
@@ -27,16 +28,17 @@ ROW_GAINS = Kernel("row_gains", "row_gains.cuh", "row_gains<Decoder>")
 DEQUANTIZE = Kernel("dequantize", "dequantize.cuh", "dequantize<Decoder>")
 PREPARE_F16 = Kernel("prepare_f16", "prepare_f16.cuh", "prepare_f16", threads=512)
 ADD_SPLITS = Kernel("add_splits", "add_splits.cuh", "add_splits")
+ROUTE = Kernel("route", "route.cuh", "route", threads=1024)
 
 
 def prepare_int8(group: int) -> Kernel:
     return Kernel(f"prepare_int8_g{group}", "prepare_int8.cuh", f"prepare_int8<{group}>", registers=32)
 
 
-def mmvq(tokens: int, fused: bool, strips: int, depth: int, registers: int) -> Kernel:
-    """`fused` quantizes exactly `tokens` tokens in the kernel; otherwise it takes up to that many, prepared."""
-    columns = f"{'GroupColumns' if fused else 'TokenColumns'}<Decoder, {tokens}, {strips}>"
-    name = f"mmvq_{'fused' if fused else 'tokens'}{tokens}_strips{strips}_depth{depth}_regs{registers}"
+def mmvq(tokens: int, strips: int, depth: int, registers: int) -> Kernel:
+    """Up to FUSED_TOKENS, it quantizes exactly `tokens` tokens itself; otherwise it takes up to that many, prepared."""
+    columns = f"{'GroupColumns' if tokens <= FUSED_TOKENS else 'TokenColumns'}<Decoder, {tokens}, {strips}>"
+    name = f"mmvq_tokens{tokens}_strips{strips}_depth{depth}_regs{registers}"
     return Kernel(name, "mmvq.cuh", f"mmvq<Decoder, {columns}, {depth}>", threads=1024, registers=registers)
 
 
@@ -44,3 +46,9 @@ def mmq_hopper(tokens: int, warps: int, stage_columns: int, depth: int, register
     name = f"mmq_hopper_tokens{tokens}_warps{warps}_columns{stage_columns}_depth{depth}_regs{registers}"
     function = f"mmq_hopper<Decoder, {tokens}, {warps}, {stage_columns}, {depth}>"
     return Kernel(name, "mmq_hopper.cuh", function, threads=32 * warps, registers=registers)
+
+
+def mmq_int8(tokens: int, warps: int, strips: int, registers: int) -> Kernel:
+    name = f"mmq_int8_tokens{tokens}_warps{warps}_strips{strips}_regs{registers}"
+    function = f"mmq_int8<Decoder, {tokens}, {warps}, {strips}>"
+    return Kernel(name, "mmq_int8.cuh", function, threads=32 * warps, registers=registers)

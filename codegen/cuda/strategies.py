@@ -17,6 +17,8 @@ from qgen.codegen.language.spec import Signs, Spec
 
 MAX_SHARED_TABLE = 32 << 10  # bytes
 MAX_NIBBLE_TABLE = 16 << 10
+import os
+COPIED_BYTES = int(os.environ.get("COPIED", 32 << 10))
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Strategy:
     signed: bool = True
     table: list[str] = field(default_factory=list)  # words
     table_is_shared: bool = True
+    copies: int = 1  # of the table in shared memory
     negation: str = ""  # the function that negates bytes, where signs are applied after the look-up
 
 
@@ -89,9 +92,8 @@ def _nibble_grid(spec: Spec, tile: TileBuilder) -> Strategy | None:
     if palette.shape[1] > 8:
         return None
     table = (nibbles.reshape(codes, 8) << 4 * np.arange(8)).sum(axis=1).astype("<u4")
-    operands = {"entry": _numbers(tile, spec.codebook.code_fields, 8)}
-    strategy = Strategy("palette", "nibble-coded grid in shared memory", 1, operands, table=hex_words(table))
-    return _with_palette(spec, tile, palette, strategy)
+    strategy = Strategy("palette", "nibble-coded grid in shared memory", 1, {}, table=hex_words(table))
+    return _with_palette(spec, tile, palette, _with_entries(spec, tile, 4, strategy))
 
 
 def _computed(spec: Spec, tile: TileBuilder, emitter: Emitter) -> Strategy | None:
@@ -114,16 +116,30 @@ def _byte_table(spec: Spec, tile: TileBuilder) -> Strategy:
     """Any codebook: its bytes, looked up one code at a time."""
     book, multiplier = spec.codebook, _widest_multiplier(spec)
     shared = book.levels.size <= MAX_SHARED_TABLE
-    if book.width == 1 and book.levels.size <= 256 and _variant_is_per_unit(spec):  # four indices to a word
-        operands = {"codes": tile.vectors(_code_vectors(spec, 4), low=0)}
-    else:
-        operands = {"entry": _numbers(tile, book.code_fields, book.width)}
-    if book.variant_fields:
-        operands["variant"] = _numbers(tile, book.variant_fields, 8 if "codes" in operands else book.width)
     title = f"byte table in {'shared' if shared else 'global'} memory"
     table = hex_words((book.levels.astype(int) * multiplier).astype(np.int8))
-    constants = {"code_bits": total_bits(book.code_fields)}
-    return Strategy("byte_table", title, multiplier, operands, dict(constants), table=table, table_is_shared=shared)
+    strategy = Strategy("byte_table", title, multiplier, {}, table=table, table_is_shared=shared)
+    _with_entries(spec, tile, book.width, strategy)
+    if book.variant_fields:
+        weights = 8 if _variant_is_per_unit(spec) else book.width
+        strategy.operands["table_variant"] = _numbers(tile, book.variant_fields, weights)
+        stride = book.levels[0].size * strategy.copies
+        strategy.constants |= {"variant_entries": weights // book.width, "variant_stride": stride}
+    return strategy
+
+
+def _with_entries(spec: Spec, tile: TileBuilder, entry_bytes: int, strategy: Strategy) -> Strategy:
+    """Claims the codes that index the table. From a code in a byte of its own, one instruction makes an address."""
+    book, bits = spec.codebook, total_bits(spec.codebook.code_fields)
+    copies = min(32, COPIED_BYTES // (4 * len(strategy.table)))
+    if entry_bytes == 4 and copies >= 16 and len(strategy.table) > 32:  # fewer copies prevent few conflicts
+        strategy.copies = copies
+    strategy.constants["stride"] = entry_bytes * strategy.copies
+    if bits <= 8 and (book.width < 8 or bits % 2 == 0):  # the codes fill whole words
+        strategy.operands["codes"] = tile.vectors(_code_vectors(spec, 4), low=0)
+    else:
+        strategy.operands["entry"] = _numbers(tile, book.code_fields, book.width)
+    return strategy
 
 
 def _with_palette(spec: Spec, tile: TileBuilder, palette: Array, strategy: Strategy) -> Strategy:
@@ -135,7 +151,7 @@ def _with_palette(spec: Spec, tile: TileBuilder, palette: Array, strategy: Strat
         entries[:, 4:] = -entries[:, :4]
     words = entries.astype(np.int8).view("<u4")
     strategy.constants |= {
-        "palette": list(zip(hex_words(words[0]), hex_words(words[-1] - words[0]), strict=True)),
+        "palette": list(zip(hex_words(words[0]), hex_words(words[-1]), strict=True)),
         "signs_in_palette": signs_in_palette,
     }
     if spec.codebook.variant_fields:
@@ -168,11 +184,11 @@ def _numbers(tile: TileBuilder, fields: Sequence[Field], width: int) -> list[str
 
 
 def _code_vectors(spec: Spec, length: int) -> list[list[list[Bit]]]:
-    """Scalar codes, `length` to a word."""
-    return [
-        [bits_of(spec.codebook.code_fields, half, unit_columns(group, start + n)) for n in range(length)]
-        for (group, half), start in product(UNITS, range(0, 8, length))
-    ]
+    """The lane's codes in the order of their units, `length` to a word."""
+    book = spec.codebook
+    starts = product(UNITS, range(0, 8, book.width))
+    codes = [bits_of(book.code_fields, half, unit_columns(group, weight)) for (group, half), weight in starts]
+    return [codes[first : first + length] for first in range(0, len(codes), length)]
 
 
 def _sign(signs: Signs, group: int, half: int, weight: int) -> Bit:

@@ -51,9 +51,16 @@ inline uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector) {
     }
     return result;
 }
-inline uint32_t bytesum(uint32_t w, uint32_t sum) { return sum + uint8_t(w) + uint8_t(w >> 8) + uint8_t(w >> 16) + (w >> 24); }
-inline int signed_bytesum(uint32_t word, int sum) { return int(bytesum(word ^ 0x80808080, sum - 4 * 128)); }
+inline uint32_t dot_bytes(uint32_t a, uint32_t b, uint32_t sum) {
+    for (int at = 0; at < 32; at += 8) sum += uint8_t(a >> at) * uint8_t(b >> at);
+    return sum;
+}
+inline uint32_t high_half(uint32_t word) { return word >> 16; }
+inline uint32_t kept_in_register(uint32_t constant) { return constant; }
+inline int signed_bytesum(uint32_t word, int sum) { return int(dot_bytes(word ^ 0x80808080, 0x01010101, sum - 4 * 128)); }
 inline float reciprocal(float value) { return 1 / value; }
+inline float exponential(float value) { return __builtin_expf(value); }
+inline float error_function(float value) { return __builtin_erff(value); }
 inline float larger_magnitude(float a, float b) { return as_bits(magnitude(a)) > as_bits(magnitude(b)) ? magnitude(a) : magnitude(b); }
 
 // ---- 16-bit floats
@@ -86,6 +93,7 @@ inline void sync_block() { emulator::stop(emulator::BLOCK); }
 template <class T> T shuffle(T value, int lane) { return emulator::meet(value)[lane % 32]; }
 template <class T> T shuffle_in_quad(T value, int lane) { return shuffle(value, (threadIdx.x & 28) + lane % 4); }
 template <class T> T shuffle_xor(T value, int mask) { return shuffle(value, threadIdx.x % 32 ^ mask); }
+inline int take_number(int *counter) { return (*counter)++; }
 inline uint8_t *shared_memory() { return emulator::launch->shared; }
 inline void let_next_kernel_start() {}
 inline void wait_for_inputs() {}
@@ -97,11 +105,13 @@ inline uint4 load16(const void *from) { return checked_load<uint4>(from); }
 inline uint4 load16_once(const void *from) { return checked_load<uint4>(from); }
 inline uint2 load8(const void *from) { return checked_load<uint2>(from); }
 inline uint32_t load4(const void *from) { return checked_load<uint32_t>(from); }
+inline uint32_t load2(const void *from) { return checked_load<uint16_t>(from); }
 inline uint32_t load1(const void *from) { return checked_load<uint8_t>(from); }
-inline void prefetch_to_l2(const void *from, uint32_t bytes) { emulator::checked_global(from, bytes, 16); }
+inline void prefetch_to_l2(const void *from) { load1(from); }
+inline uint64_t make_policy(bool) { return 0; }
 
 // A copy spoils its target at once and lands as late as it may, so a missing wait or sync gives wrong results.
-inline void start_copy16(void *shared, const void *global) {
+inline void start_copy16(void *shared, const void *global, uint64_t = 0) {
     emulator::Fiber &fiber = emulator::self();
     if (fiber.copy_count == sizeof fiber.copies / sizeof *fiber.copies) emulator::fault("too many copies in flight");
     memset(emulator::checked_shared(shared, 16), emulator::POISON, 16);
@@ -139,11 +149,8 @@ template <bool SIGNED> int4 mma_int8(int4 c, uint2 row0, uint2 row8, uint2 colum
         return sum;
     });
 }
-inline float4 mma_tf32(float4 c, float2 row0, float2 row8, float2 column) {
-    return mma(c, row0, row8, column, [](float2 row, float2 column) {
-        const auto top = [](float v) { return as_float(as_bits(v) & 0xffffe000); };
-        return top(row.x) * top(column.x) + top(row.y) * top(column.y);
-    });
+inline float4 mma_float(float4 c, float2 row0, float2 row8, float2 column) {
+    return mma(c, row0, row8, column, [](float2 row, float2 column) { return row.x * column.x + row.y * column.y; });
 }
 
 // ---- Hopper only. Bulk copies and wgmma finish at once here, so their ordering is left to the GPU tests.

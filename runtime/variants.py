@@ -1,0 +1,156 @@
+"""The ways to run a product. Each turns a GPU, a format and a shape into a plan, or into None if it does not fit."""
+
+from dataclasses import dataclass
+
+from qgen.codegen.cuda import kernels
+from qgen.codegen.cuda.decoder import Decoder
+from qgen.codegen.cuda.tile import TILE_COLUMNS, TILE_ROWS
+from qgen.runtime.gpus import REGISTERS, Gpu
+from qgen.runtime.plans import Launch, Plan, Shape, divide_up, round_up
+
+MMVQ_TOKENS = 16
+_PREPARED_BLOCK_BYTES = 2816  # sizeof(PreparedBlock)
+_MAX_STAGES = 8
+
+
+def slices_for(shape: Shape) -> int:
+    """How MMVQ cuts K. This fixes the order of its sums, so for one matrix it depends on nothing but its size."""
+    return shape.blocks if shape.blocks <= 10 else 8
+
+
+@dataclass(frozen=True)
+class Mmvq:
+    """None of these choices changes a result's bits."""
+
+    tokens: int  # of a tile: 1 to 4 are quantized in the kernel, 8 or 16 before it
+    strips: int  # that a warp multiplies at once
+    depth: int  # of a warp's ring
+    warps: int  # at most, unless K has more slices
+    registers: int
+    blocks: int = 1  # for each multiprocessor
+    slices: int = 0
+
+    def plan(self, gpu: Gpu, decoder: Decoder, shape: Shape) -> Plan | None:
+        fused = self.tokens <= kernels.FUSED_TOKENS
+        if fused and self.tokens != (1 if shape.experts else shape.tokens):
+            return None
+        slices, tiles = min(self.slices, shape.blocks) or slices_for(shape), shape.token_tiles(self.tokens)
+        busy_tiles = tiles if fused or not shape.experts else min(tiles, shape.experts)
+        wave = max(1, gpu.multiprocessors * self.blocks // busy_tiles)
+        batches = divide_up(divide_up(shape.strips, wave) << shape.gated, self.strips)
+        teams = max(1, min(self.warps // slices, batches))
+        warps = slices * teams
+
+        fixed = decoder.shared_table_bytes + warps * self.depth * self.strips * decoder.tile.size
+        if fused:
+            slots = 64 // decoder.group * (2 if decoder.offset else 1)
+            fixed += shape.blocks * self.tokens * (TILE_COLUMNS + 16 * slots)
+        strip_bytes = slices * self.tokens * TILE_ROWS * 4 << shape.gated
+        half = gpu.shared_bytes_for(resident=2)  # leaves room for the next kernel's block
+        room = (half if fixed + teams * self.strips * strip_bytes <= half else gpu.shared_bytes) - fixed
+        if room < strip_bytes or round_up(warps, 4) * 32 * self.registers > REGISTERS:
+            return None
+        shares = min(shape.strips, round_up(divide_up(shape.strips, room // strip_bytes), wave))
+        kernel = kernels.mmvq(self.tokens, self.strips, self.depth, self.registers)
+        product = Launch(kernel, tiles * shares, 32 * warps, fixed + divide_up(shape.strips, shares) * strip_bytes)
+        if fused:
+            return Plan(shape, (product,), True, slices, self.tokens)
+        return _prepared(decoder, shape, product, self.tokens, slices, int8=True)
+
+
+@dataclass(frozen=True)
+class Int8Mmq:
+    tokens: int  # of a tile
+    warps: int
+    strips: int  # of a warp
+    splits: int
+    resident: int = 1  # thread blocks on one multiprocessor
+
+    def plan(self, gpu: Gpu, decoder: Decoder, shape: Shape) -> Plan | None:
+        strips, registers = self.warps * self.strips, _registers(self.warps, self.resident)
+        stages = 2 * self.tokens // 8 * _PREPARED_BLOCK_BYTES
+        shared = max(decoder.shared_table_bytes + stages + strips * decoder.tile.size, _staged(self.tokens, strips))
+        if shared > gpu.shared_bytes_for(self.resident) or registers < self.strips * (self.tokens // 2 + 48):
+            return None
+        splits, kernel = _splits(self.splits, shape), kernels.mmq_int8(self.tokens, self.warps, self.strips, registers)
+        blocks = divide_up(shape.all_strips, strips) * shape.token_tiles(self.tokens) * splits
+        product = Launch(kernel, blocks, 32 * self.warps, shared)
+        return _prepared(decoder, shape, product, self.tokens, splits, int8=True, partials=splits > 1)
+
+
+@dataclass(frozen=True)
+class HopperMmq:
+    tokens: int  # of a tile
+    warps: int  # each takes a strip
+    columns: int  # of a stage
+    depth: int  # of a warp's ring
+    splits: int
+    resident: int = 1  # thread blocks on one multiprocessor
+
+    def plan(self, gpu: Gpu, decoder: Decoder, shape: Shape) -> Plan | None:
+        budget, registers = gpu.shared_bytes_for(self.resident), _registers(self.warps, self.resident)
+        fixed = decoder.shared_table_bytes + self.warps * self.depth * decoder.tile.size + 12 * _MAX_STAGES
+        stage_bytes = 2 * self.tokens * self.columns
+        stages = min(_MAX_STAGES, (budget - fixed) // stage_bytes)
+        shared = max(fixed + stages * stage_bytes, _staged(self.tokens, self.warps) + 4 * self.tokens)
+        if not gpu.has_wgmma or stages < 2 or shared > budget or registers < self.tokens // 2 + 56:
+            return None
+        splits = _splits(self.splits, shape)
+        kernel = kernels.mmq_hopper(self.tokens, self.warps, self.columns, self.depth, registers)
+        blocks = divide_up(shape.all_strips, self.warps) * shape.token_tiles(self.tokens) * splits
+        product = Launch(kernel, blocks, 32 * self.warps, shared)
+        return _prepared(decoder, shape, product, self.tokens, splits, int8=False, partials=splits > 1, stages=stages)
+
+
+Variant = Mmvq | Int8Mmq | HopperMmq
+
+
+def look_up_plan(decoder: Decoder, shape: Shape) -> Plan:
+    """Decodes `shape.tokens` rows."""
+    warps = divide_up(shape.tokens, 8) * shape.blocks
+    return Plan(shape, (Launch(kernels.DEQUANTIZE, divide_up(warps, 8), 256, decoder.shared_table_bytes),), False, 1, 1)
+
+
+def _registers(warps: int, resident: int) -> int:
+    return min(255, REGISTERS // (32 * warps * resident) // 8 * 8)
+
+
+def _splits(wanted: int, shape: Shape) -> int:
+    return 1 if shape.experts else min(wanted, shape.blocks)
+
+
+def _staged(tokens: int, strips: int) -> int:
+    """The bytes of an OutputTile."""
+    return 4 * tokens * (TILE_ROWS * strips + 4)
+
+
+def _prepared(
+    decoder: Decoder,
+    shape: Shape,
+    product: Launch,
+    tile_tokens: int,
+    splits: int,
+    *,
+    int8: bool,
+    partials: bool = False,
+    stages: int = 0,
+) -> Plan:
+    """Surrounds a product with the kernels that sort and prepare its tokens and add its partial sums."""
+    tiles = shape.token_tiles(tile_tokens)
+    places = tiles * tile_tokens
+    if int8:
+        prepare = Launch(kernels.prepare_int8(decoder.group), divide_up(shape.tokens, 8) * shape.blocks)
+        token_scales_at = partials_at = round_up(places // 8 * shape.blocks * _PREPARED_BLOCK_BYTES, 256)
+    else:
+        prepare = Launch(kernels.PREPARE_F16, shape.tokens, min(512, round_up(8 * shape.blocks, 32)), 128)
+        token_scales_at = places * shape.blocks * TILE_COLUMNS * 2
+        partials_at = token_scales_at + round_up(4 * places, 256)
+    launches, end, routes_at = [prepare, product], partials_at, 0
+    if partials:
+        launches.append(Launch(kernels.ADD_SPLITS, divide_up(shape.tokens * shape.strips * TILE_ROWS // 4, 256)))
+        end += 4 * splits * shape.tokens * shape.all_strips * TILE_ROWS
+    if shape.experts:
+        warps = min(32, divide_up(max(shape.tokens, shape.experts), 32))
+        launches.insert(0, Launch(kernels.ROUTE, 1 + divide_up(shape.tokens, warps), 32 * warps, 8 * shape.experts + 4))
+        routes_at, end = end, end + 4 * (2 * tiles + places + shape.tokens)
+    return Plan(shape, tuple(launches), int8, splits, tile_tokens, stages, token_scales_at, partials_at, routes_at, end)
