@@ -1,6 +1,6 @@
 """The kernels' arguments: mirrors of the structs in templates/arguments.cuh."""
 
-from ctypes import Structure, c_int, c_int64, c_void_p
+from ctypes import Structure, c_int, c_int64, c_uint, c_void_p
 from typing import Any
 
 import numpy as np
@@ -24,12 +24,21 @@ def members(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
+class Divisor(Structure):
+    _fields_ = (("value", c_int), ("reciprocal", c_uint))
+
+
+def divisor(value: int) -> Divisor:
+    return Divisor(value, (1 << 31) // value + 1)
+
+
 class Product(Structure):
     _fields_ = (
         *members(c_void_p, "tiles row_scales gate_tiles gate_row_scales x ids bias gate_bias y scratch"),
         *members(c_int64, "x_stride token_scales_at partials_at routes_at"),
-        *members(c_int, "rows columns tokens experts type activation id_bytes sharing"),
-        *members(c_int, "splits tile_tokens token_tiles stages experiment"),
+        *members(c_int, "rows columns tokens experts type activation id_bytes"),
+        *members(Divisor, "sharing splits shares teams"),
+        *members(c_int, "tile_tokens token_tiles stages experiment"),
     )
 
 

@@ -34,13 +34,16 @@ def synthetic_weights(fmt: Format, rows: int, columns: int, experts: int = 0) ->
 class Rotation:
     """Copies of one tensor on a GPU, and the exact results of some of its rows."""
 
-    def __init__(self, fmt: Format, packed: Array, device: Device, dtype: str = "float32") -> None:
+    def __init__(self, fmt: Format, packed: Array, device: Device, dtype: str = "float32", top_k: int = 1) -> None:
         if device.ordinal is None:
             raise Error("only a GPU can be timed")
-        self.weights, self.device, self.stored_bytes = Weights(fmt, packed, device), device, packed.nbytes
-        count = min(max(int(_ROTATING_BYTES / packed.nbytes) + 1, 8), 192)
+        self.weights, self.device = Weights(fmt, packed, device), device
+        self.experts, self.top_k, rows = sum(packed.shape[:-2]), top_k, self.weights.rows
+        if top_k > max(self.experts, 1):
+            raise Error(f"a token cannot pick {top_k} of {self.experts} experts")
+        self.matrix_bytes = rows * packed.shape[-1]
+        count = min(max(int(_ROTATING_BYTES / (top_k * self.matrix_bytes)) + 1, 8), 192)
         self.copies = [self.weights, *(copy.deepcopy(self.weights) for _ in range(count - 1))]
-        self.experts, rows = sum(packed.shape[:-2]), self.weights.rows
         self.checked_rows = np.unique(np.linspace(0, rows - 1, 16 if self.experts else _CHECKED_ROWS).astype(int))
         values = fmt.dequantize(packed.reshape(-1, *packed.shape[-2:])[:, self.checked_rows])
         self.pool = (cases.gaussian_tokens(_POOL, self.weights.columns) / max(1, np.abs(values).max())).astype(dtype)
@@ -50,11 +53,10 @@ class Rotation:
 class Workload:
     """A graph's worth of products at one number of tokens. Each has its own input, ids and output."""
 
-    def __init__(self, rotation: Rotation, tokens: int, top_k: int = 1) -> None:
+    def __init__(self, rotation: Rotation, tokens: int) -> None:
         self._rotation, self._device, weights = rotation, rotation.device, rotation.weights
         self._tokens, self._products = tokens, 8 if tokens >= 128 else max(len(rotation.copies), 32)
-        if top_k > max(rotation.experts, 1):
-            raise Error(f"a token cannot pick {top_k} of {rotation.experts} experts")
+        top_k = rotation.top_k
         self.shape = Shape(weights.rows, weights.columns, tokens * top_k, rotation.experts)
         draws = np.random.default_rng(0).random((self._products, tokens, max(rotation.experts, 1)))
         self._ids = draws.argsort()[..., :top_k].astype(np.int32)
@@ -68,7 +70,7 @@ class Workload:
     def bytes_read(self) -> float:
         """The stored bytes of the matrices that a product uses, on average."""
         used = np.mean([len(np.unique(ids)) for ids in self._ids])
-        return float(used * self._rotation.stored_bytes / max(self.shape.experts, 1))
+        return float(used * self._rotation.matrix_bytes)
 
     def time(self, plan: Plan, rounds: int = ROUNDS) -> float:
         """Microseconds for one product. A wrong result is an `Error`."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from qgen.codegen.cuda import kernels
 from qgen.codegen.errors import Error
 from qgen.codegen.language.spec import Spec
-from qgen.runtime.arguments import ACTIVATIONS, MAX_DIMENSIONS, TYPES, Gather, Product
+from qgen.runtime.arguments import ACTIVATIONS, MAX_DIMENSIONS, TYPES, Gather, Product, divisor
 from qgen.runtime.arrays import Kind, Layout
 from qgen.runtime.device import Device
 from qgen.runtime.plans import Launch, Plan, divide_up, round_up
@@ -33,7 +33,8 @@ class Launcher:
         self._device, self._steps = device, device.bind(spec, plan.launches)
         self._arguments = Product(
             **{name: getattr(plan, name) for name in ("token_scales_at", "partials_at", "routes_at")},
-            **{name: getattr(plan, name) for name in ("splits", "tile_tokens", "stages")},
+            **{name: getattr(plan, name) for name in ("tile_tokens", "stages")},
+            **{name: divisor(getattr(plan, name)) for name in ("splits", "shares", "teams")},
             **{name: getattr(shape, name) for name in ("rows", "columns", "tokens", "experts")},
             token_tiles=shape.token_tiles(plan.tile_tokens),
             type=TYPES[dtype],
@@ -52,7 +53,7 @@ class Launcher:
         if x:
             stride = _token_stride(x)
             self._arguments.x_stride = shape.columns * x.item_bytes if stride is None else stride
-            self._arguments.sharing = shape.tokens // math.prod(x.shape[:-1])
+            self._arguments.sharing = divisor(shape.tokens // math.prod(x.shape[:-1]))
 
     def __call__(
         self, weights: Weights, gate: Weights, inputs: Sequence[int], y: int, stream: int, kind: Kind

@@ -58,8 +58,10 @@ class Plan:
     shape: Shape
     launches: tuple[Launch, ...]
     int8: bool  # whether activations are rounded to int8, or to f16
-    splits: int
-    tile_tokens: int
+    tile_tokens: int = 1
+    splits: int = 1
+    shares: int = 1
+    teams: int = 1
     stages: int = 0
     token_scales_at: int = 0
     partials_at: int = 0

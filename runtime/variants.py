@@ -1,6 +1,6 @@
 """The ways to run a product. Each turns a GPU, a format and a shape into a plan, or into None if it does not fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qgen.codegen.cuda import kernels
 from qgen.codegen.cuda.decoder import Decoder
@@ -53,9 +53,8 @@ class Mmvq:
         shares = min(shape.strips, round_up(divide_up(shape.strips, room // strip_bytes), wave))
         kernel = kernels.mmvq(self.tokens, self.strips, self.depth, self.registers)
         product = Launch(kernel, tiles * shares, 32 * warps, fixed + divide_up(shape.strips, shares) * strip_bytes)
-        if fused:
-            return Plan(shape, (product,), True, slices, self.tokens)
-        return _prepared(decoder, shape, product, self.tokens, slices, int8=True)
+        plan = Plan(shape, (product,), True, self.tokens, slices, shares, teams)
+        return plan if fused else _prepared(decoder, plan)
 
 
 @dataclass(frozen=True)
@@ -73,9 +72,9 @@ class Int8Mmq:
         if shared > gpu.shared_bytes_for(self.resident) or registers < self.strips * (self.tokens // 2 + 48):
             return None
         splits, kernel = _splits(self.splits, shape), kernels.mmq_int8(self.tokens, self.warps, self.strips, registers)
-        blocks = divide_up(shape.all_strips, strips) * shape.token_tiles(self.tokens) * splits
-        product = Launch(kernel, blocks, 32 * self.warps, shared)
-        return _prepared(decoder, shape, product, self.tokens, splits, int8=True, partials=splits > 1)
+        shares = divide_up(shape.all_strips, strips) * splits
+        product = Launch(kernel, shape.token_tiles(self.tokens) * shares, 32 * self.warps, shared)
+        return _prepared(decoder, Plan(shape, (product,), True, self.tokens, splits, shares), partials=splits > 1)
 
 
 @dataclass(frozen=True)
@@ -97,9 +96,10 @@ class HopperMmq:
             return None
         splits = _splits(self.splits, shape)
         kernel = kernels.mmq_hopper(self.tokens, self.warps, self.columns, self.depth, registers)
-        blocks = divide_up(shape.all_strips, self.warps) * shape.token_tiles(self.tokens) * splits
-        product = Launch(kernel, blocks, 32 * self.warps, shared)
-        return _prepared(decoder, shape, product, self.tokens, splits, int8=False, partials=splits > 1, stages=stages)
+        shares = divide_up(shape.all_strips, self.warps) * splits
+        product = Launch(kernel, shape.token_tiles(self.tokens) * shares, 32 * self.warps, shared)
+        plan = Plan(shape, (product,), False, self.tokens, splits, shares, stages=stages)
+        return _prepared(decoder, plan, partials=splits > 1)
 
 
 Variant = Mmvq | Int8Mmq | HopperMmq
@@ -108,7 +108,7 @@ Variant = Mmvq | Int8Mmq | HopperMmq
 def look_up_plan(decoder: Decoder, shape: Shape) -> Plan:
     """Decodes `shape.tokens` rows."""
     warps = divide_up(shape.tokens, 8) * shape.blocks
-    return Plan(shape, (Launch(kernels.DEQUANTIZE, divide_up(warps, 8), 256, decoder.shared_table_bytes),), False, 1, 1)
+    return Plan(shape, (Launch(kernels.DEQUANTIZE, divide_up(warps, 8), 256, decoder.shared_table_bytes),), False)
 
 
 def _registers(warps: int, resident: int) -> int:
@@ -124,33 +124,30 @@ def _staged(tokens: int, strips: int) -> int:
     return 4 * tokens * (TILE_ROWS * strips + 4)
 
 
-def _prepared(
-    decoder: Decoder,
-    shape: Shape,
-    product: Launch,
-    tile_tokens: int,
-    splits: int,
-    *,
-    int8: bool,
-    partials: bool = False,
-    stages: int = 0,
-) -> Plan:
+def _prepared(decoder: Decoder, plan: Plan, *, partials: bool = False) -> Plan:
     """Surrounds a product with the kernels that sort and prepare its tokens and add its partial sums."""
-    tiles = shape.token_tiles(tile_tokens)
-    places = tiles * tile_tokens
-    if int8:
+    shape, tiles = plan.shape, plan.shape.token_tiles(plan.tile_tokens)
+    places = tiles * plan.tile_tokens
+    if plan.int8:
         prepare = Launch(kernels.prepare_int8(decoder.group), divide_up(shape.tokens, 8) * shape.blocks)
         token_scales_at = partials_at = round_up(places // 8 * shape.blocks * _PREPARED_BLOCK_BYTES, 256)
     else:
         prepare = Launch(kernels.PREPARE_F16, shape.tokens, min(512, round_up(8 * shape.blocks, 32)), 128)
         token_scales_at = places * shape.blocks * TILE_COLUMNS * 2
         partials_at = token_scales_at + round_up(4 * places, 256)
-    launches, end, routes_at = [prepare, product], partials_at, 0
+    launches, end, routes_at = [prepare, *plan.launches], partials_at, 0
     if partials:
         launches.append(Launch(kernels.ADD_SPLITS, divide_up(shape.tokens * shape.strips * TILE_ROWS // 4, 256)))
-        end += 4 * splits * shape.tokens * shape.all_strips * TILE_ROWS
+        end += 4 * plan.splits * shape.tokens * shape.all_strips * TILE_ROWS
     if shape.experts:
         warps = min(32, divide_up(max(shape.tokens, shape.experts), 32))
         launches.insert(0, Launch(kernels.ROUTE, 1 + divide_up(shape.tokens, warps), 32 * warps, 8 * shape.experts + 4))
         routes_at, end = end, end + 4 * (2 * tiles + places + shape.tokens)
-    return Plan(shape, tuple(launches), int8, splits, tile_tokens, stages, token_scales_at, partials_at, routes_at, end)
+    return replace(
+        plan,
+        launches=tuple(launches),
+        token_scales_at=token_scales_at,
+        partials_at=partials_at,
+        routes_at=routes_at,
+        scratch_bytes=end,
+    )

@@ -1,6 +1,6 @@
 // The kernels' arguments. runtime/arguments.py mirrors these structs.
 #pragma once
-#include "ptx.cuh"
+#include "threads.cuh"
 
 namespace qgen {
 
@@ -31,20 +31,22 @@ struct Product {
     Type type;                        // of x, y and the biases
     Activation activation;
     int id_bytes;
-    int sharing;                      // neighbouring tokens that have the same input
-    int splits;                       // K is cut into so many parts: among warps in MMVQ, among thread blocks in MMQ
+    Divisor sharing;                  // neighbouring tokens that have the same input
+    Divisor splits;                   // K is cut into so many parts: among warps in MMVQ, among thread blocks in MMQ
+    Divisor shares;                   // thread blocks for each tile of tokens
+    Divisor teams;                    // MMVQ: a thread block's warps, over `splits`
     int tile_tokens, token_tiles;     // a thread block multiplies one tile of tokens
     int stages;                       // Hopper's MMQ: the pieces of a tile that fit in shared memory
     int experiment;
 
-    QGEN_DEVICE int strips() const { return (rows + TILE_ROWS - 1) / TILE_ROWS; }
-    QGEN_DEVICE int blocks() const { return (columns + TILE_COLUMNS - 1) / TILE_COLUMNS; }
+    QGEN_DEVICE int strips() const { return uint32_t(rows + TILE_ROWS - 1) / TILE_ROWS; }
+    QGEN_DEVICE int blocks() const { return uint32_t(columns + TILE_COLUMNS - 1) / TILE_COLUMNS; }
 
     // A gated product is computed as one matrix whose strips come from `weights` and `gate` in turn.
     QGEN_DEVICE int gated() const { return activation != UNGATED; }
     QGEN_DEVICE int all_strips() const { return strips() << gated(); }
     QGEN_DEVICE const Matrix &matrix_of(int strip) const { return strip & gated() ? gate : weights; }
-    QGEN_DEVICE int64_t index_of(int expert, int strip) const { return int64_t(expert) * strips() + (strip >> gated()); }
+    QGEN_DEVICE uint32_t index_of(int expert, int strip) const { return expert * strips() + (strip >> gated()); }
 
     template <class T> QGEN_DEVICE T *in_scratch(int64_t at) const { return reinterpret_cast<T *>(scratch + at); }
 };

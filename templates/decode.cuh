@@ -85,7 +85,7 @@ QGEN_DEVICE uint32_t negate_any(uint32_t bytes) { return (0x80808080 - (bytes & 
 // Copies the format's table to the start of shared memory, if it belongs there. A sync_block() must follow.
 template <class F> QGEN_DEVICE const uint32_t *stage_table(uint8_t *shared) {
     if constexpr (F::SHARED_TABLE_BYTES == 0) return F::global_table();
-    _Pragma("unroll 4") for (uint32_t i = threadIdx.x; i < F::SHARED_TABLE_BYTES / 16; i += blockDim.x) {
+    QGEN_IN_FOURS for (uint32_t i = threadIdx.x; i < F::SHARED_TABLE_BYTES / 16; i += blockDim.x) {
         const uint32_t *from = F::global_table() + 4 * i / F::TABLE_COPIES;
         reinterpret_cast<uint4 *>(shared)[i] = F::TABLE_COPIES > 1 ? uint4{*from, *from, *from, *from} : *reinterpret_cast<const uint4 *>(from);
     }

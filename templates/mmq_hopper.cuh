@@ -100,7 +100,8 @@ template <class F, int TOKENS, int WARPS, int STAGE_COLUMNS, int DEPTH> QGEN_DEV
             QGEN_UNROLL for (int step = 0; step < 4; step++) wgmma(sums, a[step], descriptor + 2 * step);
             wgmma_commit();
             wgmma_wait<1>();
-            if (pair % STAGE_PAIRS == 0) stages.leave_previous();
+            // With three pairs in a row and no branch between them, the assembler would serialize the products.
+            if (pair % STAGE_PAIRS == STAGE_PAIRS / 4) stages.leave_previous();
         }
     }
     let_next_kernel_start();

@@ -11,9 +11,9 @@ struct GridPlace {
     int token_tile, split, strip_group;
 
     QGEN_DEVICE explicit GridPlace(const Product &p) {
-        const uint32_t band_blocks = gridDim.x / p.token_tiles * BAND, first = blockIdx.x / band_blocks * BAND;
-        const uint32_t width = smaller(BAND, p.token_tiles - first), index = blockIdx.x % band_blocks;
-        token_tile = first + index % width, split = index / width % p.splits, strip_group = index / width / p.splits;
+        const uint32_t first = p.shares.quotient(blockIdx.x / BAND) * BAND, index = blockIdx.x - first * p.shares;
+        const uint32_t width = smaller(BAND, p.token_tiles - first), share = index / width;
+        token_tile = first + index % width, split = p.splits.remainder(share), strip_group = p.splits.quotient(share);
     }
 };
 
@@ -45,13 +45,14 @@ template <int TOKENS, int STRIPS> struct OutputTile {
         if (p.splits > 1) {
             const int64_t all_rows = TILE_ROWS * p.all_strips();
             float *to = p.in_scratch<float>(p.partials_at) + (int64_t(split) * p.tokens + tokens.first) * all_rows + TILE_ROWS * first_strip + at;
-            for (int n = line; n < tokens.count; n += lines) *reinterpret_cast<float4 *>(to + n * all_rows) = sums(n, 0);
+            QGEN_IN_FOURS for (int n = line; n < tokens.count; n += lines) *reinterpret_cast<float4 *>(to + n * all_rows) = sums(n, 0);
             return;
         }
         if (strip & p.gated()) return;
         const int row = TILE_ROWS * (strip >> p.gated()) + at % TILE_ROWS;
+        if (row >= p.rows) return;
         if (!p.ids && !p.bias && !p.gated() && p.rows % 4 == 0) {  // the usual case, without a branch in the loop
-            for (int n = line; n < tokens.count && row < p.rows; n += lines) store_aligned_four(p, int64_t(tokens.first + n) * p.rows + row, sums(n, 0));
+            QGEN_IN_FOURS for (int n = line; n < tokens.count; n += lines) store_aligned_four(p, int64_t(tokens.first + n) * p.rows + row, sums(n, 0));
             return;
         }
         QGEN_ROLLED for (int n = line; n < tokens.count; n += lines)

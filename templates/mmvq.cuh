@@ -28,13 +28,13 @@ QGEN_DEVICE void store_slice(const Columns &columns, int strip, float2 row_facto
 template <int TOKENS> QGEN_DEVICE void add_slices(const Product &p, const TokenTile &tile, const float *slices, Range strips) {
     constexpr int QUARTERS = TOKENS * 4;  // of one strip's results
     const int each = strips.size() * QUARTERS;
-    for (uint32_t i = threadIdx.x; i < each >> p.gated(); i += blockDim.x) {
+    QGEN_ROLLED for (uint32_t i = threadIdx.x; i < each >> p.gated(); i += blockDim.x) {
         const int strip = i / QUARTERS, n = i / 4 % TOKENS, row = TILE_ROWS * ((strips.begin >> p.gated()) + strip) + i % 4 * 4;
         if (n >= tile.count) continue;
         finish(p, tile.expert, tile.token(p, n), row, [&](int matrix) {
             const float4 *from = reinterpret_cast<const float4 *>(slices) + ((strip << p.gated()) + matrix) * QUARTERS + i % QUARTERS;
             float4 sum = {};
-            for (int slice = 0; slice < p.splits; slice++) sum = sum + from[slice * each];
+            QGEN_IN_FOURS for (int slice = 0; slice < p.splits; slice++) sum = sum + from[slice * each];
             return sum;
         });
     }
@@ -46,15 +46,14 @@ template <class F, class Columns, int DEPTH> QGEN_DEVICE void mmvq(const Product
     const int when = p.experiment >> 2 & 3;
     if (when == 0) let_next_kernel_start();
 
-    const uint32_t shares = gridDim.x / p.token_tiles, share = blockIdx.x % shares;
-    const int warp = warp_index(), slice = warp % p.splits;
-    const Range own = Range{0, p.strips()}.part(share, shares), all_strips = {own.begin << p.gated(), own.end << p.gated()};
-    const Range strips = all_strips.part(warp / p.splits, warp_count() / p.splits);
+    const int share = p.shares.remainder(blockIdx.x), warp = warp_index(), slice = p.splits.remainder(warp);
+    const Range own = Range{0, p.strips()}.part(share, p.shares), all_strips = {own.begin << p.gated(), own.end << p.gated()};
+    const Range strips = all_strips.part(p.splits.quotient(warp), p.teams);
     const Range blocks = Range{0, p.blocks()}.part(slice, p.splits);
     uint8_t *rings = shared_memory() + F::SHARED_TABLE_BYTES, *quantized = rings + warp_count() * Ring::BYTES;
     float *slices = reinterpret_cast<float *>(quantized + p.blocks() * Columns::SHARED_BYTES_A_BLOCK);
 
-    const TokenTile tile(p, blockIdx.x / shares);
+    const TokenTile tile(p, p.shares.quotient(blockIdx.x));
     if (tile.count == 0) {
         if (!p.routes_at && share == 0 && warp == 0) store_unrouted(p, tile.first, id_of(p, tile.first));
         return;

@@ -6,6 +6,7 @@
 #define QGEN_STATIC static QGEN_DEVICE
 #define QGEN_TABLE static __device__ const
 #define QGEN_UNROLL _Pragma("unroll")
+#define QGEN_IN_FOURS _Pragma("unroll 4")
 #define QGEN_ROLLED _Pragma("unroll 1")
 #define QGEN_THREADS(count) __launch_bounds__(count)
 #define QGEN_REGISTERS(count) __maxnreg__(count)
@@ -156,27 +157,18 @@ QGEN_DEVICE uint32_t load1(const void *from) {
 QGEN_DEVICE void prefetch_to_l2(const void *from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
 #if __CUDA_ARCH__ >= 800
+// No L2 hint here: with one, ptxas 13.0 can emit an illegal instruction.
 QGEN_DEVICE void start_copy16(void *shared, const void *global) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
-}
-QGEN_DEVICE uint64_t make_policy(bool first) {
-    uint64_t a, b;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(a));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(b));
-    return first ? a : b;
-}
-QGEN_DEVICE void start_copy16(void *shared, const void *global, uint64_t policy) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global), "l"(policy) : "memory");
 }
 QGEN_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> QGEN_DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 #else
-QGEN_DEVICE void start_copy16(void *shared, const void *global, uint64_t = 0) {
+QGEN_DEVICE void start_copy16(void *shared, const void *global) {
     *static_cast<uint4 *>(shared) = __ldg(static_cast<const uint4 *>(global));
 }
-QGEN_DEVICE uint64_t make_policy(bool first) { return 0; }
 QGEN_DEVICE void commit_copies() {}
 template <int PENDING> QGEN_DEVICE void wait_for_copies() {}
 #endif

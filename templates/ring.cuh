@@ -13,7 +13,6 @@ template <class F, int STRIPS, int DEPTH> class TileRing {
     // Starts to fill the ring. Weights never change, so this need not wait for the kernel before.
     QGEN_DEVICE TileRing(uint8_t *memory, const Product &p, int expert, Range strips, Range blocks)
         : memory(memory), p(p), expert(expert), strips(strips), blocks(blocks) {
-        policy = make_policy(p.experiment & 16);
         start_batch();
         QGEN_UNROLL for (int i = 0; i < DEPTH; i++) advance(), request(i * STEP_BYTES);
     }
@@ -36,8 +35,8 @@ template <class F, int STRIPS, int DEPTH> class TileRing {
     QGEN_DEVICE void start_batch() {
         blocks_left = blocks.size();
         QGEN_UNROLL for (int i = 0; i < STRIPS; i++) {
-            const int64_t tile = p.index_of(expert, strips.begin + i) * p.blocks() + blocks.begin;
-            next[i] = p.matrix_of(strips.begin + i).tiles + tile * F::TILE_BYTES + 16 * lane_index();
+            const uint32_t tile = p.index_of(expert, strips.begin + i) * p.blocks() + blocks.begin;
+            next[i] = p.matrix_of(strips.begin + i).tiles + (uint64_t(tile) * F::TILE_BYTES + 16 * lane_index());
         }
     }
     QGEN_DEVICE void advance() {
@@ -52,7 +51,7 @@ template <class F, int STRIPS, int DEPTH> class TileRing {
             QGEN_UNROLL for (int at = 0; at < F::TILE_BYTES; at += 512) {
                 const bool inside = at + 512 <= F::TILE_BYTES || at + 16 * lane_index() < F::TILE_BYTES;
                 if (strip < strips.size() && inside)
-                    start_copy16(memory + to + strip * F::TILE_BYTES + at + 16 * lane_index(), next[strip] + at, policy);
+                    start_copy16(memory + to + strip * F::TILE_BYTES + at + 16 * lane_index(), next[strip] + at);
             }
             next[strip] += F::TILE_BYTES;
         }
@@ -66,7 +65,6 @@ template <class F, int STRIPS, int DEPTH> class TileRing {
     int expert;
     Range strips, blocks;  // the strips are those that are still to be requested
     int blocks_left, slot = 0;
-    uint64_t policy;
 };
 
 }  // namespace qgen

@@ -15,14 +15,27 @@ template <class T> QGEN_DEVICE T smaller(T a, T b) { return a < b ? a : b; }
 template <class T> QGEN_DEVICE T larger(T a, T b) { return a > b ? a : b; }
 QGEN_DEVICE int divide_up(int a, int b) { return (a + b - 1) / b; }
 
+// A number with its reciprocal, which the host works out: a division would delay a kernel's first load.
+struct Divisor {
+    int value;
+    uint32_t reciprocal;  // 2^31 / value + 1
+
+    QGEN_DEVICE operator int() const { return value; }
+    QGEN_DEVICE int quotient(int n) const {
+        const uint32_t guess = uint32_t(uint64_t(uint32_t(n)) * reciprocal >> 31);
+        return guess - (guess * value > uint32_t(n));
+    }
+    QGEN_DEVICE int remainder(int n) const { return n - quotient(n) * value; }
+};
+
 struct Range {
     int begin, end;
 
     QGEN_DEVICE int size() const { return end - begin; }
 
     // The first parts take one more, so that neighbouring warps, which have different schedulers, get equal work.
-    QGEN_DEVICE Range part(int index, int parts) const {
-        const int each = uint32_t(size()) / parts, extra = size() - each * parts;
+    QGEN_DEVICE Range part(int index, Divisor parts) const {
+        const int each = parts.quotient(size()), extra = size() - each * parts;
         const int first = begin + each * index + smaller(index, extra);
         return {first, first + each + (index < extra)};
     }

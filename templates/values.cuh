@@ -20,7 +20,7 @@ QGEN_DEVICE uint32_t narrow(Type type, float low, float high) {
     return type == FLOAT16 ? to_f16x2(low, high) : to_bf16x2(low, high);
 }
 
-QGEN_DEVICE const uint8_t *input_of(const Product &p, int token) { return p.x + (p.ids ? token / p.sharing : token) * p.x_stride; }
+QGEN_DEVICE const uint8_t *input_of(const Product &p, int token) { return p.x + p.sharing.quotient(token) * p.x_stride; }
 
 QGEN_DEVICE int64_t id_of(const Product &p, int64_t token) {
     if (p.id_bytes == 4) return int32_t(load4(p.ids + 4 * token));

@@ -6,6 +6,7 @@
 #define QGEN_STATIC static inline
 #define QGEN_TABLE static const
 #define QGEN_UNROLL
+#define QGEN_IN_FOURS
 #define QGEN_ROLLED
 #define QGEN_KERNEL(name, Arguments, limit)                                                     \
     static void name##_body(const Arguments &);                                                 \
@@ -108,10 +109,9 @@ inline uint32_t load4(const void *from) { return checked_load<uint32_t>(from); }
 inline uint32_t load2(const void *from) { return checked_load<uint16_t>(from); }
 inline uint32_t load1(const void *from) { return checked_load<uint8_t>(from); }
 inline void prefetch_to_l2(const void *from) { load1(from); }
-inline uint64_t make_policy(bool) { return 0; }
 
 // A copy spoils its target at once and lands as late as it may, so a missing wait or sync gives wrong results.
-inline void start_copy16(void *shared, const void *global, uint64_t = 0) {
+inline void start_copy16(void *shared, const void *global) {
     emulator::Fiber &fiber = emulator::self();
     if (fiber.copy_count == sizeof fiber.copies / sizeof *fiber.copies) emulator::fault("too many copies in flight");
     memset(emulator::checked_shared(shared, 16), emulator::POISON, 16);
