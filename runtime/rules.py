@@ -20,14 +20,15 @@ def plan_for(gpu: Gpu, decoder: Decoder, shape: Shape, invariant: bool = False) 
 
 def _mmvq(gpu: Gpu, decoder: Decoder, shape: Shape) -> Iterator[Variant]:
     """The best first, then ones that need less shared memory."""
-    for tokens in (1 if shape.experts and shape.tokens<=8 else shape.tokens if shape.tokens <= 2 else 8 if shape.tokens <= 8 else 16, 8):
-        for strips, depth in ((2, 2), (1, 2), (1, 1)):
-            yield Mmvq(tokens, strips, depth, 8, 168)
+    fused = shape.tokens <= (8 if shape.experts else 2)
+    tokens = (1 if shape.experts else shape.tokens) if fused else 4 if shape.tokens <= 4 else 8 if shape.tokens <= 8 else 16
+    for strips, depth in ((2, 2), (1, 2), (1, 1)):
+        yield Mmvq(fused, tokens, strips, gpu.has_wgmma, depth, 8, 168)
 
 
 def _mmq(gpu: Gpu, shape: Shape, invariant: bool) -> Iterator[Variant]:
     tokens = next((n for n in WGMMA_TOKENS if n >= divide_up(shape.tokens, divide_up(shape.tokens, 256))), 256)
     splits = 2
-    yield HopperMmq(tokens, 8, 256 if tokens <= 64 else 64, 2, splits)
+    yield HopperMmq(tokens, 8, 256 if tokens <= 64 else 64, True, 2, splits)
     yield Int8Mmq(64, 8, 2, splits)
     yield Int8Mmq(32, 4, 1, splits)

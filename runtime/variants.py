@@ -13,35 +13,47 @@ _PREPARED_BLOCK_BYTES = 2816  # sizeof(PreparedBlock)
 _MAX_STAGES = 8
 
 
-def slices_for(shape: Shape) -> int:
-    """How MMVQ cuts K. This fixes the order of its sums, so for one matrix it depends on nothing but its size."""
-    return shape.blocks if shape.blocks <= 10 else 8
+def slices_for(strips: int, blocks: int) -> int:
+    """The cut of K that lets a thread block of 16 warps finish so many strips soonest."""
+
+    def steps(slices: int) -> float:
+        return divide_up(strips, 16 // slices) * (divide_up(blocks, slices) + 0.3)  # a slice's result costs a little
+
+    return min(range(1, min(blocks, 16) + 1), key=steps)
 
 
 @dataclass(frozen=True)
 class Mmvq:
-    """None of these choices changes a result's bits."""
+    """For a single matrix, none of these choices changes a result's bits."""
 
-    tokens: int  # of a tile: 1 to 4 are quantized in the kernel, 8 or 16 before it
+    fused: bool  # whether the kernel quantizes the tokens itself
+    tokens: int  # of a tile: exactly 1 to 4 if fused, else up to 4, 8 or 16
     strips: int  # that a warp multiplies at once
-    depth: int  # of a warp's ring
+    bulk: bool  # whether the copy engine fills a warp's ring
+    depth: int  # of that ring
     warps: int  # at most, unless K has more slices
     registers: int
     blocks: int = 1  # for each multiprocessor
-    slices: int = 0
 
     def plan(self, gpu: Gpu, decoder: Decoder, shape: Shape) -> Plan | None:
-        fused = self.tokens <= kernels.FUSED_TOKENS
-        if fused and self.tokens != (1 if shape.experts else shape.tokens):
+        tiles = shape.token_tiles(self.tokens)
+        if self.bulk and not gpu.has_wgmma:
             return None
-        slices, tiles = min(self.slices, shape.blocks) or slices_for(shape), shape.token_tiles(self.tokens)
+        if self.fused and self.tokens != (1 if shape.experts else shape.tokens):
+            return None
+        if not self.fused and self.tokens == 4 and (shape.experts or tiles > 1):
+            return None
+        fused = self.fused
         busy_tiles = tiles if fused or not shape.experts else min(tiles, shape.experts)
         wave = max(1, gpu.multiprocessors * self.blocks // busy_tiles)
-        batches = divide_up(divide_up(shape.strips, wave) << shape.gated, self.strips)
+        own_strips = divide_up(shape.strips, wave) << shape.gated
+        # The slices fix the order of the sums, so for a single matrix they depend on nothing but its size.
+        slices = slices_for(own_strips if shape.experts else divide_up(shape.strips, 132), shape.blocks)
+        batches = divide_up(own_strips, self.strips)
         teams = max(1, min(self.warps // slices, batches))
         warps = slices * teams
 
-        fixed = decoder.shared_table_bytes + warps * self.depth * self.strips * decoder.tile.size
+        fixed = decoder.shared_table_bytes + warps * _ring_bytes(decoder, self.strips, self.bulk, self.depth)
         if fused:
             slots = 64 // decoder.group * (2 if decoder.offset else 1)
             fixed += shape.blocks * self.tokens * (TILE_COLUMNS + 16 * slots)
@@ -51,8 +63,11 @@ class Mmvq:
         if room < strip_bytes or round_up(warps, 4) * 32 * self.registers > REGISTERS:
             return None
         shares = min(shape.strips, round_up(divide_up(shape.strips, room // strip_bytes), wave))
-        kernel = kernels.mmvq(self.tokens, self.strips, self.depth, self.registers)
-        product = Launch(kernel, tiles * shares, 32 * warps, fixed + divide_up(shape.strips, shares) * strip_bytes)
+        kernel = kernels.mmvq(fused, self.tokens, self.strips, self.bulk, self.depth, self.registers)
+        shared = fixed + divide_up(shape.strips, shares) * strip_bytes
+        if not fused and self.blocks == 1 and gpu.has_dependent_launch:
+            shared = max(shared, half + 16)  # or some multiprocessors, freed early, would take two blocks
+        product = Launch(kernel, tiles * shares, 32 * warps, shared)
         plan = Plan(shape, (product,), True, self.tokens, slices, shares, teams)
         return plan if fused else _prepared(decoder, plan)
 
@@ -82,20 +97,21 @@ class HopperMmq:
     tokens: int  # of a tile
     warps: int  # each takes a strip
     columns: int  # of a stage
-    depth: int  # of a warp's ring
+    bulk: bool  # whether the copy engine fills a warp's ring
+    depth: int  # of that ring
     splits: int
     resident: int = 1  # thread blocks on one multiprocessor
 
     def plan(self, gpu: Gpu, decoder: Decoder, shape: Shape) -> Plan | None:
         budget, registers = gpu.shared_bytes_for(self.resident), _registers(self.warps, self.resident)
-        fixed = decoder.shared_table_bytes + self.warps * self.depth * decoder.tile.size + 12 * _MAX_STAGES
+        fixed = decoder.shared_table_bytes + self.warps * _ring_bytes(decoder, 1, self.bulk, self.depth) + 12 * _MAX_STAGES
         stage_bytes = 2 * self.tokens * self.columns
         stages = min(_MAX_STAGES, (budget - fixed) // stage_bytes)
         shared = max(fixed + stages * stage_bytes, _staged(self.tokens, self.warps) + 4 * self.tokens)
         if not gpu.has_wgmma or stages < 2 or shared > budget or registers < self.tokens // 2 + 56:
             return None
         splits = _splits(self.splits, shape)
-        kernel = kernels.mmq_hopper(self.tokens, self.warps, self.columns, self.depth, registers)
+        kernel = kernels.mmq_hopper(self.tokens, self.warps, self.columns, self.bulk, self.depth, registers)
         shares = divide_up(shape.all_strips, self.warps) * splits
         product = Launch(kernel, shape.token_tiles(self.tokens) * shares, 32 * self.warps, shared)
         plan = Plan(shape, (product,), False, self.tokens, splits, shares, stages=stages)
@@ -115,6 +131,10 @@ def _registers(warps: int, resident: int) -> int:
     return min(255, REGISTERS // (32 * warps * resident) // 8 * 8)
 
 
+def _ring_bytes(decoder: Decoder, strips: int, bulk: bool, depth: int) -> int:
+    return depth * (strips * decoder.tile.size + 16 * bulk)
+
+
 def _splits(wanted: int, shape: Shape) -> int:
     return 1 if shape.experts else min(wanted, shape.blocks)
 
@@ -130,7 +150,7 @@ def _prepared(decoder: Decoder, plan: Plan, *, partials: bool = False) -> Plan:
     places = tiles * plan.tile_tokens
     if plan.int8:
         prepare = Launch(kernels.prepare_int8(decoder.group), divide_up(shape.tokens, 8) * shape.blocks)
-        token_scales_at = partials_at = round_up(places // 8 * shape.blocks * _PREPARED_BLOCK_BYTES, 256)
+        token_scales_at = partials_at = round_up(divide_up(places, 8) * shape.blocks * _PREPARED_BLOCK_BYTES, 256)
     else:
         prepare = Launch(kernels.PREPARE_F16, shape.tokens, min(512, round_up(8 * shape.blocks, 32)), 128)
         token_scales_at = places * shape.blocks * TILE_COLUMNS * 2

@@ -23,7 +23,6 @@ template <class F, int TOKENS_, int STRIPS_> class GroupColumns {
 
     QGEN_DEVICE GroupColumns(const Product &p, const TokenTile &tile, uint8_t *shared) : x(reinterpret_cast<Block *>(shared)) {
         QGEN_UNROLL for (int token = 0; token < TOKENS; token++) inputs[token] = input_of(p, tile.first + token);
-        if (p.experiment & 1)
         QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
             if (const int at = 128 * thread_in_grid(); at < p.columns * type_bytes(p.type)) prefetch_to_l2(inputs[token] + at);
     }
@@ -58,8 +57,7 @@ template <class F, int TOKENS_, int STRIPS_> class GroupColumns {
             const int chain = group / CHAIN_LENGTH, column = 2 * S::owner_of(group, S::own_part()) + group % 2;
             QGEN_UNROLL for (int token = 0; token < TOKENS; token++) {
                 if (group % CHAIN_LENGTH == 0) levels[token] = tokens[token].levels[4 * group + lane_index() % (4 * CHAIN_LENGTH)];
-                const uint32_t wanted = kept_in_register(quad_index() == column);  // a product spares the logic unit
-                columns[token] = {levels[token].x * wanted, levels[token].y * wanted};
+                columns[token] = only_if(quad_index() == column, levels[token]);
             }
             QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
                 const uint2 row0 = F::levels(w[strip], group, 0, table), row8 = F::levels(w[strip], group, 1, table);

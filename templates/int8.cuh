@@ -17,6 +17,21 @@ QGEN_DEVICE float add_term(float sum, int magic_dot, float x_scale, float scale)
     return multiply_add(multiply_add(as_float(magic_dot), x_scale, -MAGIC * x_scale), scale, sum);
 }
 
+// The same for an mma's result: two rows of two tokens.
+QGEN_DEVICE void add_terms(float4 &sum, int4 c, float2 x_scales, float2 scales) {
+    sum = {add_term(sum.x, c.x, x_scales.x, scales.x), add_term(sum.y, c.y, x_scales.y, scales.x),
+           add_term(sum.z, c.z, x_scales.x, scales.y), add_term(sum.w, c.w, x_scales.y, scales.y)};
+}
+
+// One group's share of what is stored for a pair.
+QGEN_DEVICE uint2 of_group(uint4 v, int group) { return group % 2 ? uint2{v.z, v.w} : uint2{v.x, v.y}; }
+QGEN_DEVICE float2 of_group(float4 v, int group) { return group % 2 ? float2{v.z, v.w} : float2{v.x, v.y}; }
+
+// The levels, or zeros. A product spares the logic unit, which a selection would use.
+QGEN_DEVICE uint2 only_if(bool wanted, uint2 levels) {
+    return {levels.x * kept_in_register(wanted), levels.y * kept_in_register(wanted)};
+}
+
 // Adds offset * (sum of activations) for a whole tile. `x_sums` are those of this lane's slots, for the token of column g.
 template <class F> QGEN_DEVICE void add_offsets(float4 &c, const GroupValues<F> &values, const float *x_sums) {
     const auto pair = [](const float *v) { return float2{v[0], v[1]}; };
@@ -38,12 +53,9 @@ template <class F> struct DecodedGroup {
 
     // Adds one part's products with 8 tokens. `levels` and `x_scales` are a PreparedBlock's, for the group's pair.
     QGEN_DEVICE void multiply(float4 &sum, int group, int part, uint4 levels, float4 x_scales) const {
-        const uint2 column = group % 2 ? uint2{levels.z, levels.w} : uint2{levels.x, levels.y};
-        const float even = group % 2 ? x_scales.z : x_scales.x, odd = group % 2 ? x_scales.w : x_scales.y;
         // With two parts, each mma sees the activations of one and zeros for the other.
-        const int4 c = mma_int8<F::SIGNED>(magic_sums(), row0, row8, S::own_part() == part ? column : uint2{});
-        sum = {add_term(sum.x, c.x, even, scales[part].x), add_term(sum.y, c.y, odd, scales[part].x),
-               add_term(sum.z, c.z, even, scales[part].y), add_term(sum.w, c.w, odd, scales[part].y)};
+        const uint2 column = S::own_part() == part ? of_group(levels, group) : uint2{};
+        add_terms(sum, mma_int8<F::SIGNED>(magic_sums(), row0, row8, column), of_group(x_scales, group), scales[part]);
     }
 };
 
@@ -81,5 +93,12 @@ struct PreparedBlock {
     float scales[4][4][2][2];  // [pair][token / 2][group of the pair][token % 2]
     float sums[32][4];         // [4 * token + owner][slot]
 };
+
+template <class F> QGEN_DEVICE void fetch_sums(float *sums, const PreparedBlock &from, int lane) {
+    QGEN_UNROLL for (int slot = 0; slot < Slots<F::GROUP>::COUNT && F::HAS_OFFSET; slot += 2) {
+        const uint2 pair = load8(&from.sums[lane][slot]);
+        sums[slot] = as_float(pair.x), sums[slot + 1] = as_float(pair.y);
+    }
+}
 
 }  // namespace qgen

@@ -36,12 +36,13 @@ template <int BYTES, int WARPS> class TokenStages {
     // Call when the products on the piece before the current one have finished.
     QGEN_DEVICE void leave_previous() const {
         const int refill = piece - 1 + stages;
-        if (lane_index() == 0 && piece > 0 && refill < pieces && count_arrival(departures + previous, WARPS - 1)) fill(previous, refill);
+        if (piece > 0 && refill < pieces && is_chosen_lane() && count_arrival(departures + previous, WARPS - 1)) fill(previous, refill);
         sync_warp();
     }
 
   private:
     QGEN_DEVICE void fill(int to, int from) const {
+        expect_bytes(full + to, BYTES);
         start_bulk_copy(memory + to * BYTES, source + int64_t(from) * BYTES, BYTES, full + to);
     }
 
@@ -52,9 +53,8 @@ template <int BYTES, int WARPS> class TokenStages {
     int stages, pieces, piece = -1, stage = -1, previous = 0, parity = 0;
 };
 
-template <class F, int TOKENS, int WARPS, int STAGE_COLUMNS, int DEPTH> QGEN_DEVICE void mmq_hopper(const Product &p) {
+template <class F, int TOKENS, int WARPS, int STAGE_COLUMNS, class Ring> QGEN_DEVICE void mmq_hopper(const Product &p) {
     constexpr int PAIR_BYTES = TOKENS * 128, STAGE_PAIRS = STAGE_COLUMNS / 64, STAGE_BYTES = STAGE_PAIRS * PAIR_BYTES;
-    using Ring = TileRing<F, 1, DEPTH>;
     using Output = OutputTile<TOKENS, WARPS>;
     const int when = p.experiment >> 2 & 3;
     if (when == 0) let_next_kernel_start();

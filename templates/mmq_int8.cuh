@@ -47,7 +47,7 @@ QGEN_DEVICE void multiply_block(float4 (&sums)[STRIPS][TILES], const typename F:
 
 template <class F, int TOKENS, int WARPS, int STRIPS> QGEN_DEVICE void mmq_int8(const Product &p) {
     constexpr int TILES = TOKENS / 8;
-    using Ring = TileRing<F, STRIPS, 1>;
+    using Ring = LaneRing<F, STRIPS, 1>;
     using Output = OutputTile<TOKENS, WARPS * STRIPS>;
     let_next_kernel_start();
 

@@ -6,6 +6,7 @@
 // Shared memory: the table, each warp's ring, any quantized tokens, then the slices' results as [slice][strip][token][16 rows].
 #pragma once
 #include "finish.cuh"
+#include "folded_columns.cuh"
 #include "group_columns.cuh"
 #include "ring.cuh"
 #include "token_columns.cuh"
@@ -40,9 +41,8 @@ template <int TOKENS> QGEN_DEVICE void add_slices(const Product &p, const TokenT
     }
 }
 
-template <class F, class Columns, int DEPTH> QGEN_DEVICE void mmvq(const Product &p) {
+template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Product &p) {
     constexpr int STRIPS = Columns::STRIPS, STRIP_RESULTS = TILE_ROWS * Columns::TOKENS;
-    using Ring = TileRing<F, STRIPS, DEPTH>;
     const int when = p.experiment >> 2 & 3;
     if (when == 0) let_next_kernel_start();
 
@@ -73,7 +73,6 @@ template <class F, class Columns, int DEPTH> QGEN_DEVICE void mmvq(const Product
         QGEN_ROLLED for (int block = blocks.begin; block < blocks.end; block++) {
             typename F::Tile tiles[STRIPS];
             ring.take(tiles);
-            if (when == 2 && ring.has_requested_all()) let_next_kernel_start();
             columns.multiply(tiles, table, block, block + 1 < blocks.end ? block + 1 : blocks.begin);
         }
         float *results = slices + (slice * all_strips.size() + first - all_strips.begin) * STRIP_RESULTS;

@@ -7,18 +7,17 @@ namespace qgen {
 
 template <int GROUP> QGEN_DEVICE void prepare_int8(const Product &p) {
     using S = Slots<GROUP>;
-    if (!(p.experiment & 2)) let_next_kernel_start();
+    let_next_kernel_start();
     const int group = quad_index(), t = place_in_quad();
     const int block = blockIdx.x % p.blocks(), token = blockIdx.x / p.blocks() * 8 + warp_index();
     const int first_column = TILE_COLUMNS * block + 8 * lane_index();
     const uint8_t *input = input_of(p, token);
-    if (p.experiment & 1 && token < p.tokens && first_column < p.columns) prefetch_to_l2(input + first_column * type_bytes(p.type));
+    if (token < p.tokens && first_column < p.columns) prefetch_to_l2(input + first_column * type_bytes(p.type));
     wait_for_inputs();
     if (token >= p.tokens) return;
 
     EightValues raw;
     raw.load(p, input, first_column);
-    if (p.experiment & 2) let_next_kernel_start();
     const int place = place_of(p, token), column = place % 8;
     if (place < 0) return;
     const Quantized q = quantize(p.type, raw);

@@ -243,9 +243,16 @@ QGEN_DEVICE void init_barrier(uint64_t *barrier) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(shared_address(barrier))
                  : "memory");
 }
+QGEN_DEVICE bool is_chosen_lane() {  // unlike a test of the lane's index, it lets the compiler use uniform registers
+    uint32_t chosen;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+    return chosen;
+}
+QGEN_DEVICE void expect_bytes(uint64_t *barrier, uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+}
 QGEN_DEVICE void start_bulk_copy(void *shared, const void *global, uint32_t bytes, uint64_t *barrier) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
-                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                  ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(barrier)) : "memory");
 }
 QGEN_DEVICE void wait_for_barrier(uint64_t *barrier, int parity) {

@@ -23,7 +23,7 @@ template <class F, int TOKENS_, int STRIPS_> class TokenColumns {
 
     QGEN_DEVICE void start(const Product &, int block) {
         QGEN_UNROLL for (int pair = 0; pair < AHEAD; pair++) fetch_pair(block, pair);
-        fetch_sums(block);
+        fetch_all_sums(block);
     }
 
     QGEN_DEVICE void clear() { results = {}; }
@@ -36,7 +36,7 @@ template <class F, int TOKENS_, int STRIPS_> class TokenColumns {
             QGEN_UNROLL for (int tile = 0; tile < COLUMN_TILES && F::HAS_OFFSET; tile++)
                 add_offsets(results.offsets[strip][tile], values[strip], x[tile].sums);
         }
-        fetch_sums(next_block);
+        fetch_all_sums(next_block);
         QGEN_UNROLL for (int group = 0; group < 8; group++) {
             const int held = group / 2 % AHEAD, later = group / 2 + AHEAD;
             QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
@@ -68,12 +68,8 @@ template <class F, int TOKENS_, int STRIPS_> class TokenColumns {
             x[tile].scales[pair % AHEAD] = as_floats(load16(from.scales[pair][place_in_quad()]));
         }
     }
-    QGEN_DEVICE void fetch_sums(int block) {
-        QGEN_UNROLL for (int tile = 0; tile < COLUMN_TILES && F::HAS_OFFSET; tile++)
-            QGEN_UNROLL for (int slot = 0; slot < S::COUNT; slot += 2) {
-                const uint2 sums = load8(&x[tile].blocks[block].sums[x[tile].lane][slot]);
-                x[tile].sums[slot] = as_float(sums.x), x[tile].sums[slot + 1] = as_float(sums.y);
-            }
+    QGEN_DEVICE void fetch_all_sums(int block) {
+        QGEN_UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++) fetch_sums<F>(x[tile].sums, x[tile].blocks[block], x[tile].lane);
     }
 
     struct {

@@ -35,16 +35,21 @@ def prepare_int8(group: int) -> Kernel:
     return Kernel(f"prepare_int8_g{group}", "prepare_int8.cuh", f"prepare_int8<{group}>", registers=32)
 
 
-def mmvq(tokens: int, strips: int, depth: int, registers: int) -> Kernel:
-    """Up to FUSED_TOKENS, it quantizes exactly `tokens` tokens itself; otherwise it takes up to that many, prepared."""
-    columns = f"{'GroupColumns' if tokens <= FUSED_TOKENS else 'TokenColumns'}<Decoder, {tokens}, {strips}>"
-    name = f"mmvq_tokens{tokens}_strips{strips}_depth{depth}_regs{registers}"
-    return Kernel(name, "mmvq.cuh", f"mmvq<Decoder, {columns}, {depth}>", threads=1024, registers=registers)
+def mmvq(fused: bool, tokens: int, strips: int, bulk: bool, depth: int, registers: int) -> Kernel:
+    """`fused` quantizes exactly `tokens` tokens in the kernel; otherwise it takes up to 4, 8 or 16, prepared."""
+    if fused or tokens > 4:
+        columns = f"{'GroupColumns' if fused else 'TokenColumns'}<Decoder, {tokens}, {strips}>"
+    else:
+        columns = f"FoldedColumns<Decoder, {strips}>"
+    ring, ring_name = _ring(bulk, strips, depth)
+    name = f"mmvq_{'fused' if fused else 'tokens'}{tokens}_strips{strips}_{ring_name}_regs{registers}"
+    return Kernel(name, "mmvq.cuh", f"mmvq<Decoder, {columns}, {ring}>", threads=1024, registers=registers)
 
 
-def mmq_hopper(tokens: int, warps: int, stage_columns: int, depth: int, registers: int) -> Kernel:
-    name = f"mmq_hopper_tokens{tokens}_warps{warps}_columns{stage_columns}_depth{depth}_regs{registers}"
-    function = f"mmq_hopper<Decoder, {tokens}, {warps}, {stage_columns}, {depth}>"
+def mmq_hopper(tokens: int, warps: int, stage_columns: int, bulk: bool, depth: int, registers: int) -> Kernel:
+    ring, ring_name = _ring(bulk, 1, depth)
+    name = f"mmq_hopper_tokens{tokens}_warps{warps}_columns{stage_columns}_{ring_name}_regs{registers}"
+    function = f"mmq_hopper<Decoder, {tokens}, {warps}, {stage_columns}, {ring}>"
     return Kernel(name, "mmq_hopper.cuh", function, threads=32 * warps, registers=registers)
 
 
@@ -52,3 +57,8 @@ def mmq_int8(tokens: int, warps: int, strips: int, registers: int) -> Kernel:
     name = f"mmq_int8_tokens{tokens}_warps{warps}_strips{strips}_regs{registers}"
     function = f"mmq_int8<Decoder, {tokens}, {warps}, {strips}>"
     return Kernel(name, "mmq_int8.cuh", function, threads=32 * warps, registers=registers)
+
+
+def _ring(bulk: bool, strips: int, depth: int) -> tuple[str, str]:
+    kind = "Bulk" if bulk else "Lane"
+    return f"{kind}Ring<Decoder, {strips}, {depth}>", f"{kind.lower()}{depth}"

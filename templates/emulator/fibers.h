@@ -73,7 +73,7 @@ __attribute__((noinline)) static void create(unsigned thread) {
     if (!_setjmp(scheduler)) setcontext(&context);
 }
 
-// An mbarrier is emulated as the count of its finished phases.
+// An mbarrier is emulated as the count of its finished phases, under the bytes that it still expects.
 static bool can_run(const Fiber &f) { return f.stop <= WARP || (f.stop == BARRIER && *f.barrier % 2 != f.parity); }
 
 static bool run_warp(unsigned first) {

@@ -156,9 +156,12 @@ inline float4 mma_float(float4 c, float2 row0, float2 row8, float2 column) {
 // ---- Hopper only. Bulk copies and wgmma finish at once here, so their ordering is left to the GPU tests.
 
 inline void init_barrier(uint64_t *barrier) { *barrier = 0; }
+inline bool is_chosen_lane() { return threadIdx.x % 32 == 0; }
+inline void expect_bytes(uint64_t *barrier, uint32_t bytes) { *barrier += uint64_t(bytes) << 32; }
 inline void start_bulk_copy(void *shared, const void *global, uint32_t bytes, uint64_t *barrier) {
     memcpy(emulator::checked_shared(shared, bytes), emulator::checked_global(global, bytes, 16), bytes);
-    ++*barrier;
+    *barrier -= uint64_t(bytes) << 32;
+    *barrier += *barrier >> 32 == 0;
 }
 inline void wait_for_barrier(uint64_t *barrier, int parity) {
     emulator::self().barrier = barrier, emulator::self().parity = parity;
