@@ -38,7 +38,7 @@ class Product(Structure):
         *members(c_int64, "x_stride token_scales_at partials_at routes_at"),
         *members(c_int, "rows columns tokens experts type activation id_bytes"),
         *members(Divisor, "sharing splits shares teams"),
-        *members(c_int, "tile_tokens token_tiles stages experiment"),
+        *members(c_int, "tile_tokens token_tiles stages early"),
     )
 
 

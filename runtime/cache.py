@@ -2,13 +2,14 @@
 
 import hashlib
 import os
-import tempfile
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
+
+from qgen.runtime.files import replacing
 
 _DIGEST_BYTES = 32
 
@@ -26,11 +27,8 @@ def cached(key: Iterable[str], make: Callable[[], bytes]) -> bytes:
             return entry[:-_DIGEST_BYTES]
     made = make()
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
+        with replacing(path) as draft:
             draft.write_bytes(made + hashlib.sha256(made).digest())
-            draft.replace(path)
     except OSError as error:
         advice = "so every process will compile them again; set QGEN_CACHE_DIR to a folder that can be written"
         warnings.warn(f"cannot store kernels in {path.parent} ({error.strerror}), {advice}", stacklevel=1)

@@ -14,7 +14,6 @@ from qgen.runtime.plans import Launch, Plan, divide_up, round_up
 from qgen.runtime.weights import Weights
 
 _POINTERS = struct.Struct("10Q")  # the start of a Product
-EXPERIMENT = [0]
 
 
 class Launcher:
@@ -33,14 +32,13 @@ class Launcher:
         self._device, self._steps = device, device.bind(spec, plan.launches)
         self._arguments = Product(
             **{name: getattr(plan, name) for name in ("token_scales_at", "partials_at", "routes_at")},
-            **{name: getattr(plan, name) for name in ("tile_tokens", "stages")},
+            **{name: getattr(plan, name) for name in ("tile_tokens", "stages", "early")},
             **{name: divisor(getattr(plan, name)) for name in ("splits", "shares", "teams")},
             **{name: getattr(shape, name) for name in ("rows", "columns", "tokens", "experts")},
             token_tiles=shape.token_tiles(plan.tile_tokens),
             type=TYPES[dtype],
             activation=ACTIVATIONS[activation] if activation else 0,
             id_bytes=ids.item_bytes if ids else 0,
-            experiment=EXPERIMENT[0],
         )
         # An input that the kernels cannot read where it lies is copied to scratch memory first.
         self._copies: list[tuple[int, Layout, int]] = []

@@ -63,6 +63,7 @@ class Plan:
     shares: int = 1
     teams: int = 1
     stages: int = 0
+    early: bool = False
     token_scales_at: int = 0
     partials_at: int = 0
     routes_at: int = 0

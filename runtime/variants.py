@@ -5,70 +5,73 @@ from dataclasses import dataclass, replace
 from qgen.codegen.cuda import kernels
 from qgen.codegen.cuda.decoder import Decoder
 from qgen.codegen.cuda.tile import TILE_COLUMNS, TILE_ROWS
-from qgen.runtime.gpus import REGISTERS, Gpu
+from qgen.runtime.gpus import REGISTERS, TYPICAL, Gpu
 from qgen.runtime.plans import Launch, Plan, Shape, divide_up, round_up
 
 MMVQ_TOKENS = 16
+INT8_TOKENS = (16, 24, 32, 48, 64)
+HOPPER_WARPS = 8  # each takes a strip
 _PREPARED_BLOCK_BYTES = 2816  # sizeof(PreparedBlock)
+_LEAST_SLICE_BYTES = 2 * 8 * TILE_ROWS * 4  # the results of a gated strip for 8 tokens
 _MAX_STAGES = 8
 
 
-def slices_for(strips: int, blocks: int) -> int:
-    """The cut of K that lets a thread block of 16 warps finish so many strips soonest."""
+def slices_for(decoder: Decoder, strips: int, blocks: int) -> int:
+    """The cut of K that lets a thread block of 16 warps finish so many strips soonest, and that fits every GPU."""
+    room = min(gpu.shared_bytes for gpu in TYPICAL.values()) - decoder.shared_table_bytes
+    most = min(blocks, 16, max(1, room // (decoder.tile.size + _LEAST_SLICE_BYTES)))
 
     def steps(slices: int) -> float:
         return divide_up(strips, 16 // slices) * (divide_up(blocks, slices) + 0.3)  # a slice's result costs a little
 
-    return min(range(1, min(blocks, 16) + 1), key=steps)
+    return min(range(1, most + 1), key=steps)
 
 
 @dataclass(frozen=True)
 class Mmvq:
     """For a single matrix, none of these choices changes a result's bits."""
 
-    fused: bool  # whether the kernel quantizes the tokens itself
-    tokens: int  # of a tile: exactly 1 to 4 if fused, else up to 4, 8 or 16
-    strips: int  # that a warp multiplies at once
-    bulk: bool  # whether the copy engine fills a warp's ring
-    depth: int  # of that ring
-    warps: int  # at most, unless K has more slices
+    tokens: int  # of a tile: exactly 1 or 2, which the kernel quantizes itself, or up to 4, 8 or 16
+    strips: int  # that a warp multiplies at once; a thread block has 16 / strips warps, at most
     registers: int
+    depth: int  # of a warp's ring
+    bulk: bool = False  # whether the copy engine fills it
+    late: bool = False  # whether the next kernel must wait until this one has nearly finished
     blocks: int = 1  # for each multiprocessor
 
     def plan(self, gpu: Gpu, decoder: Decoder, shape: Shape) -> Plan | None:
-        tiles = shape.token_tiles(self.tokens)
+        tiles, fused = shape.token_tiles(self.tokens), self.tokens <= kernels.FUSED_TOKENS
         if self.bulk and not gpu.has_wgmma:
             return None
-        if self.fused and self.tokens != (1 if shape.experts else shape.tokens):
+        if fused and self.tokens != (1 if shape.experts else shape.tokens):
             return None
-        if not self.fused and self.tokens == 4 and (shape.experts or tiles > 1):
+        if self.tokens == 4 and (shape.experts or tiles > 1):
             return None
-        fused = self.fused
         busy_tiles = tiles if fused or not shape.experts else min(tiles, shape.experts)
-        wave = max(1, gpu.multiprocessors * self.blocks // busy_tiles)
+        wave = max(1, gpu.multiprocessors * self.blocks // busy_tiles)  # thread blocks for each tile
         own_strips = divide_up(shape.strips, wave) << shape.gated
-        # The slices fix the order of the sums, so for a single matrix they depend on nothing but its size.
-        slices = slices_for(own_strips if shape.experts else divide_up(shape.strips, 132), shape.blocks)
-        batches = divide_up(own_strips, self.strips)
-        teams = max(1, min(self.warps // slices, batches))
-        warps = slices * teams
+        # The slices fix the order of the sums, so for a single matrix they depend on nothing but its size and format.
+        slices = slices_for(decoder, own_strips if shape.experts else divide_up(shape.strips, 132), shape.blocks)
 
-        fixed = decoder.shared_table_bytes + warps * _ring_bytes(decoder, self.strips, self.bulk, self.depth)
-        if fused:
-            slots = 64 // decoder.group * (2 if decoder.offset else 1)
-            fixed += shape.blocks * self.tokens * (TILE_COLUMNS + 16 * slots)
+        slots = 64 // decoder.group * (2 if decoder.offset else 1)
+        fixed = decoder.shared_table_bytes + fused * shape.blocks * self.tokens * (TILE_COLUMNS + 16 * slots)
+        team_bytes = slices * self.depth * (self.strips * decoder.tile.size + 16 * self.bulk)
         strip_bytes = slices * self.tokens * TILE_ROWS * 4 << shape.gated
+        wanted = max(1, min(16 // self.strips // slices, divide_up(own_strips, self.strips)))
+        teams = min(wanted, (gpu.shared_bytes - fixed) // (team_bytes + self.strips * strip_bytes))
+        warps, fixed = slices * teams, fixed + teams * team_bytes
+        if teams < 1 or round_up(warps, 4) * 32 * self.registers > REGISTERS:
+            return None
+
         half = gpu.shared_bytes_for(resident=2)  # leaves room for the next kernel's block
         room = (half if fixed + teams * self.strips * strip_bytes <= half else gpu.shared_bytes) - fixed
-        if room < strip_bytes or round_up(warps, 4) * 32 * self.registers > REGISTERS:
-            return None
         shares = min(shape.strips, round_up(divide_up(shape.strips, room // strip_bytes), wave))
-        kernel = kernels.mmvq(fused, self.tokens, self.strips, self.bulk, self.depth, self.registers)
+        kernel = kernels.mmvq(self.tokens, self.strips, self.bulk, self.depth, self.registers)
         shared = fixed + divide_up(shape.strips, shares) * strip_bytes
-        if not fused and self.blocks == 1 and gpu.has_dependent_launch:
-            shared = max(shared, half + 16)  # or some multiprocessors, freed early, would take two blocks
+        if not fused and self.blocks == 1:
+            shared = _alone(gpu, shared)
         product = Launch(kernel, tiles * shares, 32 * warps, shared)
-        plan = Plan(shape, (product,), True, self.tokens, slices, shares, teams)
+        plan = Plan(shape, (product,), True, self.tokens, slices, shares, teams, early=not self.late)
         return plan if fused else _prepared(decoder, plan)
 
 
@@ -95,25 +98,23 @@ class Int8Mmq:
 @dataclass(frozen=True)
 class HopperMmq:
     tokens: int  # of a tile
-    warps: int  # each takes a strip
     columns: int  # of a stage
-    bulk: bool  # whether the copy engine fills a warp's ring
-    depth: int  # of that ring
     splits: int
+    depth: int = 2  # of a warp's ring
     resident: int = 1  # thread blocks on one multiprocessor
 
     def plan(self, gpu: Gpu, decoder: Decoder, shape: Shape) -> Plan | None:
-        budget, registers = gpu.shared_bytes_for(self.resident), _registers(self.warps, self.resident)
-        fixed = decoder.shared_table_bytes + self.warps * _ring_bytes(decoder, 1, self.bulk, self.depth) + 12 * _MAX_STAGES
+        budget, registers = gpu.shared_bytes_for(self.resident), _registers(HOPPER_WARPS, self.resident)
+        fixed = decoder.shared_table_bytes + HOPPER_WARPS * self.depth * decoder.tile.size + 12 * _MAX_STAGES
         stage_bytes = 2 * self.tokens * self.columns
         stages = min(_MAX_STAGES, (budget - fixed) // stage_bytes)
-        shared = max(fixed + stages * stage_bytes, _staged(self.tokens, self.warps) + 4 * self.tokens)
+        shared = max(fixed + stages * stage_bytes, _staged(self.tokens, HOPPER_WARPS) + 4 * self.tokens)
         if not gpu.has_wgmma or stages < 2 or shared > budget or registers < self.tokens // 2 + 56:
             return None
-        splits = _splits(self.splits, shape)
-        kernel = kernels.mmq_hopper(self.tokens, self.warps, self.columns, self.bulk, self.depth, registers)
-        shares = divide_up(shape.all_strips, self.warps) * splits
-        product = Launch(kernel, shape.token_tiles(self.tokens) * shares, 32 * self.warps, shared)
+        splits, shared = _splits(self.splits, shape), _alone(gpu, shared) if self.resident == 1 else shared
+        kernel = kernels.mmq_hopper(self.tokens, HOPPER_WARPS, self.columns, self.depth, registers)
+        shares = divide_up(shape.all_strips, HOPPER_WARPS) * splits
+        product = Launch(kernel, shape.token_tiles(self.tokens) * shares, 32 * HOPPER_WARPS, shared)
         plan = Plan(shape, (product,), False, self.tokens, splits, shares, stages=stages)
         return _prepared(decoder, plan, partials=splits > 1)
 
@@ -131,8 +132,9 @@ def _registers(warps: int, resident: int) -> int:
     return min(255, REGISTERS // (32 * warps * resident) // 8 * 8)
 
 
-def _ring_bytes(decoder: Decoder, strips: int, bulk: bool, depth: int) -> int:
-    return depth * (strips * decoder.tile.size + 16 * bulk)
+def _alone(gpu: Gpu, shared_bytes: int) -> int:
+    """Keeps a block's twins off its multiprocessor. With dependent launch, those that are freed first would take two."""
+    return max(shared_bytes, gpu.shared_bytes_for(resident=2) + 256) if gpu.has_dependent_launch else shared_bytes
 
 
 def _splits(wanted: int, shape: Shape) -> int:

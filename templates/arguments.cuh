@@ -37,7 +37,7 @@ struct Product {
     Divisor teams;                    // MMVQ: a thread block's warps, over `splits`
     int tile_tokens, token_tiles;     // a thread block multiplies one tile of tokens
     int stages;                       // Hopper's MMQ: the pieces of a tile that fit in shared memory
-    int experiment;
+    int early;                        // MMVQ: whether the next kernel may start at once, or only near the end
 
     QGEN_DEVICE int strips() const { return uint32_t(rows + TILE_ROWS - 1) / TILE_ROWS; }
     QGEN_DEVICE int blocks() const { return uint32_t(columns + TILE_COLUMNS - 1) / TILE_COLUMNS; }

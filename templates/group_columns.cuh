@@ -1,4 +1,4 @@
-// MMVQ's inner step for very few tokens, which the thread block quantizes itself, into shared memory. The columns of the
+// MMVQ's inner step for one or two tokens, which the thread block quantizes itself, into shared memory. The columns of the
 // mma stand for the scale groups of one token, so a lane ends up with the dot products of its own slots, and scales are
 // applied once a tile.
 #pragma once
@@ -70,7 +70,7 @@ template <class F, int TOKENS_, int STRIPS_> class GroupColumns {
         apply_scales(w, tokens, dots);
     }
 
-    // Rows g and g + 8 of tokens 2t and 2t + 1, as an mma leaves them.
+    // Rows g and g + 8 of both tokens, as an mma leaves them for t = 0.
     QGEN_DEVICE float4 products(int strip, int) const {
         float c[4] = {};
         QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
@@ -78,7 +78,7 @@ template <class F, int TOKENS_, int STRIPS_> class GroupColumns {
                 float sum = results.sums[strip][token][half];
                 sum += shuffle_xor(sum, 1);
                 sum += shuffle_xor(sum, 2);
-                if (token < 2 || token / 2 == place_in_quad()) c[2 * half + token % 2] = sum;
+                c[2 * half + token] = sum;
             }
         return {c[0], c[1], c[2], c[3]};
     }

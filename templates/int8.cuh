@@ -51,11 +51,9 @@ template <class F> struct DecodedGroup {
             scales[part] = {S::fetch(values.scales[0], group, part), S::fetch(values.scales[1], group, part)};
     }
 
-    // Adds one part's products with 8 tokens. `levels` and `x_scales` are a PreparedBlock's, for the group's pair.
-    QGEN_DEVICE void multiply(float4 &sum, int group, int part, uint4 levels, float4 x_scales) const {
-        // With two parts, each mma sees the activations of one and zeros for the other.
-        const uint2 column = S::own_part() == part ? of_group(levels, group) : uint2{};
-        add_terms(sum, mma_int8<F::SIGNED>(magic_sums(), row0, row8, column), of_group(x_scales, group), scales[part]);
+    // One part's dot products with 8 tokens. With two parts, it sees the activations of one and zeros for the other.
+    QGEN_DEVICE int4 dots(int part, uint2 column) const {
+        return mma_int8<F::SIGNED>(magic_sums(), row0, row8, S::own_part() == part ? column : uint2{});
     }
 };
 
@@ -68,15 +66,16 @@ struct Quantized {
 QGEN_DEVICE Quantized quantize(Type type, const EightValues &raw) {
     float v[8];
     raw.convert(type, v);
-    float peak = 0x1p-119f;  // keeps the scale a normal number
+    float peak = 0;
     QGEN_UNROLL for (int i = 0; i < 8; i++) peak = larger_magnitude(peak, v[i]);
     peak = larger_magnitude(peak, shuffle_xor(peak, 1));
     peak = larger_magnitude(peak, shuffle_xor(peak, 2));
-    const float scale = as_float(as_bits(peak * (1.f / 127)) & ~3u);  // two spare bits keep MAGIC * scale exact
+    // The floor keeps the scale a normal number, and two spare bits keep MAGIC * scale exact.
+    const float scale = as_float(as_bits(larger_magnitude(peak, 0x1p-119f) * (1.f / 127)) & ~3u);
     const float inverse = reciprocal(scale);
     uint32_t rounded[8];
     QGEN_UNROLL for (int i = 0; i < 8; i++) rounded[i] = as_bits(multiply_add(v[i], inverse, MAGIC));
-    return {{low_bytes(rounded), low_bytes(rounded + 4)}, scale};
+    return {{low_bytes(rounded), low_bytes(rounded + 4)}, peak == 0 ? 0 : scale};
 }
 
 // The sum of the quantized activations under this lane's scale group.

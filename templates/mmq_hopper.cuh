@@ -53,11 +53,10 @@ template <int BYTES, int WARPS> class TokenStages {
     int stages, pieces, piece = -1, stage = -1, previous = 0, parity = 0;
 };
 
-template <class F, int TOKENS, int WARPS, int STAGE_COLUMNS, class Ring> QGEN_DEVICE void mmq_hopper(const Product &p) {
+template <class F, int TOKENS, int WARPS, int STAGE_COLUMNS, int DEPTH> QGEN_DEVICE void mmq_hopper(const Product &p) {
     constexpr int PAIR_BYTES = TOKENS * 128, STAGE_PAIRS = STAGE_COLUMNS / 64, STAGE_BYTES = STAGE_PAIRS * PAIR_BYTES;
+    using Ring = LaneRing<F, 1, DEPTH>;
     using Output = OutputTile<TOKENS, WARPS>;
-    const int when = p.experiment >> 2 & 3;
-    if (when == 0) let_next_kernel_start();
 
     const Output output(p);
     if (output.tokens.count == 0) return;
@@ -73,7 +72,6 @@ template <class F, int TOKENS, int WARPS, int STAGE_COLUMNS, class Ring> QGEN_DE
     sync_block();
     wait_for_inputs();
     stages.start();
-    if (when == 1) let_next_kernel_start();
 
     constexpr int SCALES_A_THREAD = (TOKENS + 32 * WARPS - 1) / (32 * WARPS);
     float own_token_scales[SCALES_A_THREAD];  // fetched now, so that the end need not wait for them

@@ -21,6 +21,21 @@ QGEN_DEVICE void request_tokens(PreparedBlock *stage, const PreparedBlock *from,
     commit_copies();
 }
 
+template <class F> QGEN_DEVICE void multiply_group(float4 &sum, const DecodedGroup<F> &w, uint2 column, float2 x_scales) {
+    if constexpr (F::GROUP == 32) {
+        add_terms(sum, w.dots(0, column), x_scales, w.scales[0]);
+    } else {
+        // MAGIC comes off both parts at once: three operations, not four, for an error of about 1 in a dot product.
+        const int4 a = w.dots(0, column), b = w.dots(1, column);
+        const auto both = [](int a, int b, float s, float t) {
+            return multiply_add(as_float(b), t, multiply_add(as_float(a), s, -MAGIC * (s + t)));
+        };
+        const float2 s = w.scales[0], t = w.scales[1];
+        sum = {multiply_add(both(a.x, b.x, s.x, t.x), x_scales.x, sum.x), multiply_add(both(a.y, b.y, s.x, t.x), x_scales.y, sum.y),
+               multiply_add(both(a.z, b.z, s.y, t.y), x_scales.x, sum.z), multiply_add(both(a.w, b.w, s.y, t.y), x_scales.y, sum.w)};
+    }
+}
+
 template <class F, int TILES, int STRIPS>
 QGEN_DEVICE void multiply_block(float4 (&sums)[STRIPS][TILES], const typename F::Tile (&w)[STRIPS], const PreparedBlock *x, const uint32_t *table) {
     GroupValues<F> values[STRIPS];
@@ -38,9 +53,8 @@ QGEN_DEVICE void multiply_block(float4 (&sums)[STRIPS][TILES], const typename F:
             const uint4 levels = *reinterpret_cast<const uint4 *>(x[tile].levels[pair][lane_index()]);
             const float4 scales = *reinterpret_cast<const float4 *>(x[tile].scales[pair][place_in_quad()]);
             QGEN_UNROLL for (int group = 0; group < 2; group++)
-                QGEN_UNROLL for (int part = 0; part < Slots<F::GROUP>::PARTS; part++)
-                    QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++)
-                        decoded[strip][group].multiply(sums[strip][tile], group, part, levels, scales);
+                QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++)
+                    multiply_group(sums[strip][tile], decoded[strip][group], of_group(levels, group), of_group(scales, group));
         }
     }
 }
@@ -49,7 +63,6 @@ template <class F, int TOKENS, int WARPS, int STRIPS> QGEN_DEVICE void mmq_int8(
     constexpr int TILES = TOKENS / 8;
     using Ring = LaneRing<F, STRIPS, 1>;
     using Output = OutputTile<TOKENS, WARPS * STRIPS>;
-    let_next_kernel_start();
 
     const Output output(p);
     if (output.tokens.count == 0) return;
@@ -74,6 +87,7 @@ template <class F, int TOKENS, int WARPS, int STRIPS> QGEN_DEVICE void mmq_int8(
         multiply_block<F>(sums, w, stage_of(block), table);
     }
 
+    let_next_kernel_start();
     float *staged = reinterpret_cast<float *>(shared_memory());
     sync_block();
     QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {

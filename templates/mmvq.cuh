@@ -43,8 +43,7 @@ template <int TOKENS> QGEN_DEVICE void add_slices(const Product &p, const TokenT
 
 template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Product &p) {
     constexpr int STRIPS = Columns::STRIPS, STRIP_RESULTS = TILE_ROWS * Columns::TOKENS;
-    const int when = p.experiment >> 2 & 3;
-    if (when == 0) let_next_kernel_start();
+    if (p.early) let_next_kernel_start();
 
     const int share = p.shares.remainder(blockIdx.x), warp = warp_index(), slice = p.splits.remainder(warp);
     const Range own = Range{0, p.strips()}.part(share, p.shares), all_strips = {own.begin << p.gated(), own.end << p.gated()};
@@ -65,7 +64,6 @@ template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Produc
     wait_for_inputs();
 
     columns.start(p, blocks.begin);
-    if (when == 1) let_next_kernel_start();
     QGEN_ROLLED for (int first = strips.begin; first < strips.end; first += STRIPS) {
         float2 factors[STRIPS];
         QGEN_UNROLL for (int i = 0; i < STRIPS; i++) factors[i] = row_factors<F>(p, tile.expert, smaller(first + i, strips.end - 1));

@@ -46,7 +46,7 @@ QGEN_DEVICE uint4 to_chunk(Type type, const EightValues &raw, float gain) {
 
 QGEN_DEVICE void prepare_f16(const Product &p) {
     constexpr int KEPT = 4;  // chunks that stay in a thread's registers; the rest of a longer token is read twice
-    if (!(p.experiment & 2)) let_next_kernel_start();
+    let_next_kernel_start();
     const int token = blockIdx.x, chunks = p.blocks() * TILE_COLUMNS / 8;
     const uint8_t *input = input_of(p, token);
     for (int at = 128 * threadIdx.x; at < p.columns * type_bytes(p.type); at += 128 * blockDim.x) prefetch_to_l2(input + at);
@@ -54,7 +54,6 @@ QGEN_DEVICE void prepare_f16(const Product &p) {
 
     EightValues kept[KEPT], extra;
     QGEN_UNROLL for (int i = 0; i < KEPT; i++) kept[i].load(p, input, 8 * (threadIdx.x + i * blockDim.x));
-    if (p.experiment & 2) let_next_kernel_start();
     const int place = place_of(p, token), line = place % p.tile_tokens;
     if (place < 0) return;
     float peak = 0;

@@ -80,8 +80,8 @@ template <class F, int STRIPS, int DEPTH> class LaneRing {
     int slot = 0;
 };
 
-// Hopper's copy engine brings whole tiles. They bypass L1, whose loads return in order, so tokens do not queue behind
-// them. A slot is refilled one step after it was read: by then its values have been used, and no fence is needed.
+// Hopper's copy engine brings whole tiles. That takes fewer instructions and registers, but a slot is refilled only one
+// step after it was read: by then its values have been used, and no fence is needed.
 template <class F, int STRIPS, int DEPTH> class BulkRing {
   public:
     static constexpr int STEP_BYTES = STRIPS * F::TILE_BYTES, BYTES = DEPTH * (STEP_BYTES + 16);

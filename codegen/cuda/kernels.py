@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-FUSED_TOKENS = 4
+FUSED_TOKENS = 2
 WGMMA_TOKENS = (16, 32, 48, 64, 96, 128, 192, 256)
 
 
@@ -35,21 +35,21 @@ def prepare_int8(group: int) -> Kernel:
     return Kernel(f"prepare_int8_g{group}", "prepare_int8.cuh", f"prepare_int8<{group}>", registers=32)
 
 
-def mmvq(fused: bool, tokens: int, strips: int, bulk: bool, depth: int, registers: int) -> Kernel:
-    """`fused` quantizes exactly `tokens` tokens in the kernel; otherwise it takes up to 4, 8 or 16, prepared."""
-    if fused or tokens > 4:
-        columns = f"{'GroupColumns' if fused else 'TokenColumns'}<Decoder, {tokens}, {strips}>"
-    else:
+def mmvq(tokens: int, strips: int, bulk: bool, depth: int, registers: int) -> Kernel:
+    """It quantizes exactly 1 or 2 tokens itself, or takes up to 4, 8 or 16 that are prepared."""
+    if tokens == 4:
         columns = f"FoldedColumns<Decoder, {strips}>"
-    ring, ring_name = _ring(bulk, strips, depth)
-    name = f"mmvq_{'fused' if fused else 'tokens'}{tokens}_strips{strips}_{ring_name}_regs{registers}"
+    else:
+        columns = f"{'GroupColumns' if tokens <= FUSED_TOKENS else 'TokenColumns'}<Decoder, {tokens}, {strips}>"
+    kind = "Bulk" if bulk else "Lane"
+    ring = f"{kind}Ring<Decoder, {strips}, {depth}>"
+    name = f"mmvq_tokens{tokens}_strips{strips}_{kind.lower()}{depth}_regs{registers}"
     return Kernel(name, "mmvq.cuh", f"mmvq<Decoder, {columns}, {ring}>", threads=1024, registers=registers)
 
 
-def mmq_hopper(tokens: int, warps: int, stage_columns: int, bulk: bool, depth: int, registers: int) -> Kernel:
-    ring, ring_name = _ring(bulk, 1, depth)
-    name = f"mmq_hopper_tokens{tokens}_warps{warps}_columns{stage_columns}_{ring_name}_regs{registers}"
-    function = f"mmq_hopper<Decoder, {tokens}, {warps}, {stage_columns}, {ring}>"
+def mmq_hopper(tokens: int, warps: int, stage_columns: int, depth: int, registers: int) -> Kernel:
+    name = f"mmq_hopper_tokens{tokens}_warps{warps}_columns{stage_columns}_depth{depth}_regs{registers}"
+    function = f"mmq_hopper<Decoder, {tokens}, {warps}, {stage_columns}, {depth}>"
     return Kernel(name, "mmq_hopper.cuh", function, threads=32 * warps, registers=registers)
 
 
@@ -57,8 +57,3 @@ def mmq_int8(tokens: int, warps: int, strips: int, registers: int) -> Kernel:
     name = f"mmq_int8_tokens{tokens}_warps{warps}_strips{strips}_regs{registers}"
     function = f"mmq_int8<Decoder, {tokens}, {warps}, {strips}>"
     return Kernel(name, "mmq_int8.cuh", function, threads=32 * warps, registers=registers)
-
-
-def _ring(bulk: bool, strips: int, depth: int) -> tuple[str, str]:
-    kind = "Bulk" if bulk else "Lane"
-    return f"{kind}Ring<Decoder, {strips}, {depth}>", f"{kind.lower()}{depth}"

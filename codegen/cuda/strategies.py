@@ -17,8 +17,6 @@ from qgen.codegen.language.spec import Signs, Spec
 
 MAX_SHARED_TABLE = 32 << 10  # bytes
 MAX_NIBBLE_TABLE = 16 << 10
-import os
-COPIED_BYTES = int(os.environ.get("COPIED", 32 << 10))
 
 
 @dataclass
@@ -131,7 +129,7 @@ def _byte_table(spec: Spec, tile: TileBuilder) -> Strategy:
 def _with_entries(spec: Spec, tile: TileBuilder, entry_bytes: int, strategy: Strategy) -> Strategy:
     """Claims the codes that index the table. From a code in a byte of its own, one instruction makes an address."""
     book, bits = spec.codebook, total_bits(spec.codebook.code_fields)
-    copies = min(32, COPIED_BYTES // (4 * len(strategy.table)))
+    copies = min(32, MAX_SHARED_TABLE // (4 * len(strategy.table)))
     if entry_bytes == 4 and copies >= 16 and len(strategy.table) > 32:  # fewer copies prevent few conflicts
         strategy.copies = copies
     strategy.constants["stride"] = entry_bytes * strategy.copies
@@ -149,6 +147,10 @@ def _with_palette(spec: Spec, tile: TileBuilder, palette: Array, strategy: Strat
     entries[:, : palette.shape[1]] = palette.astype(int) * strategy.multiplier
     if signs_in_palette := bool(spec.signs) and palette.shape[1] <= 4:
         entries[:, 4:] = -entries[:, :4]
+    steps = np.unique(np.diff(entries % 256, axis=0))
+    if entries.shape[1] == 16 and len(steps) == 1 and (np.diff(entries, axis=0) == steps[0]).all():
+        # The variant adds a constant that carries out of no byte: two additions cost less than a new palette.
+        entries, strategy.constants["variant_step"] = entries[:1], f"{int(steps[0]) * 0x01010101 % (1 << 32):#010x}"
     words = entries.astype(np.int8).view("<u4")
     strategy.constants |= {
         "palette": list(zip(hex_words(words[0]), hex_words(words[-1]), strict=True)),
