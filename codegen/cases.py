@@ -62,7 +62,7 @@ def exact_tokens(tokens: int, columns: int) -> Array:
     rng = np.random.default_rng(4)
     values = rng.integers(64, 128, (tokens, columns))
     values[:, ::16] = 127
-    return (values * rng.choice([-1, 1], values.shape)).astype(np.float32)
+    return np.asarray(values * rng.choice([-1, 1], values.shape), np.float32)
 
 
 def _ordinary_fields(spec: Spec, rows: int, columns: int, rng: np.random.Generator) -> dict[str, Array]:
@@ -74,7 +74,7 @@ def _ordinary_fields(spec: Spec, rows: int, columns: int, rng: np.random.Generat
 
 def _draw(field: Field, choices: Array | None, shape: tuple[int, int], rng: np.random.Generator) -> Array:
     if field.type in ("f16", "f32"):
-        values = np.exp2(_SCALE_EXPONENT + 2 * rng.random(shape)) * rng.choice([-1, 1], shape)
+        values: Array = np.exp2(_SCALE_EXPONENT + 2 * rng.random(shape)) * rng.choice([-1, 1], shape)
         return values.astype(f"<f{field.bits // 8}").view(f"<u{field.bits // 8}")
     if field.is_float:
         sizes = field.value(np.arange(field.choices))

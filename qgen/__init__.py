@@ -6,4 +6,16 @@ from qgen.runtime.gguf_file import GgufFile, Tensor, read_gguf
 from qgen.runtime.operations import embedding, matmul, matmul_experts
 from qgen.runtime.weights import Weights
 
-__all__ = ["Error", "Format", "GgufFile", "Tensor", "Weights", "embedding", "format_names", "load_format", "matmul", "matmul_experts", "read_gguf"]
+__all__ = [
+    "Error",
+    "Format",
+    "GgufFile",
+    "Tensor",
+    "Weights",
+    "embedding",
+    "format_names",
+    "load_format",
+    "matmul",
+    "matmul_experts",
+    "read_gguf",
+]

@@ -177,9 +177,15 @@ _KINDS: dict[str, type[Kind]] = {
 }
 
 
+def kind_of(array: object) -> Kind:
+    array_type: Any = type(array)
+    return _kind_of_type(array_type)
+
+
 @cache
-def kind_of(array_type: type) -> Kind:
+def _kind_of_type(array_type: type) -> Kind:
+    base: Any
     for base in array_type.__mro__:
         if kind := _KINDS.get(f"{base.__module__.partition('.')[0]}.{base.__name__}"):
-            return kind() if base is array_type else kind_of(base)
+            return kind() if base is array_type else _kind_of_type(base)
     raise Error(f"qgen takes NumPy, torch, CuPy and PyCUDA arrays, not {array_type.__name__}")

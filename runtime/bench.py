@@ -13,7 +13,7 @@ from qgen.codegen.format import Format
 from qgen.codegen.language.expressions import Array
 from qgen.runtime.arguments import Span
 from qgen.runtime.arrays import Layout, kind_of
-from qgen.runtime.checks import require_close
+from qgen.runtime.checks import require_close, spread
 from qgen.runtime.device import Buffer, Device
 from qgen.runtime.graphs import ROUNDS, captured, microseconds
 from qgen.runtime.launcher import Launcher
@@ -44,7 +44,7 @@ class Rotation:
         self.matrix_bytes = rows * packed.shape[-1]
         count = min(max(int(_ROTATING_BYTES / (top_k * self.matrix_bytes)) + 1, 8), 192)
         self.copies = [self.weights, *(copy.deepcopy(self.weights) for _ in range(count - 1))]
-        self.checked_rows = np.unique(np.linspace(0, rows - 1, 16 if self.experts else _CHECKED_ROWS).astype(int))
+        self.checked_rows = spread(rows, 16 if self.experts else _CHECKED_ROWS)
         values = fmt.dequantize(packed.reshape(-1, *packed.shape[-2:])[:, self.checked_rows])
         self.pool = (cases.gaussian_tokens(_POOL, self.weights.columns) / max(1, np.abs(values).max())).astype(dtype)
         self.exact = self.pool.astype(np.float64) @ values.astype(np.float64).mT  # [expert, token, row]
@@ -85,7 +85,7 @@ class Workload:
         def launch(n: int, stream: int) -> None:
             x, y = self._x.pointer + n * self._tokens * token_bytes, self._y.pointer + n * self._result.nbytes
             inputs = (x, self._ids_buffer.pointer + n * ids.nbytes if self.shape.experts else 0, 0, 0)
-            launcher(copies[n % len(copies)], copies[0], inputs, y, stream, kind_of(np.ndarray))
+            launcher(copies[n % len(copies)], copies[0], inputs, y, stream, kind_of(pool))
 
         return self._time(launch, rounds, lambda: self._check(plan))
 

@@ -1,6 +1,6 @@
 """Checks of the kernels against the NumPy reference. `qgen check` and the test suite run the same ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import ml_dtypes
 import numpy as np
@@ -19,6 +19,7 @@ from qgen.runtime.weights import Weights
 INT8_NMSE, F16_NMSE = 1e-4, 1e-5
 _ROUNDING_NMSE = {"float32": 0, "float16": 2e-7, "bfloat16": 1e-5}  # what the result's own type adds, at most
 _MMQ_TOKENS = 27
+_SAMPLED_ROWS, _EMULATED_ROWS = 512, 128
 
 
 class Mismatch(Error):
@@ -61,6 +62,26 @@ def require_equal(what: str, result: Array, expected: Array) -> None:
     if wrong.any():
         at = tuple(np.argwhere(wrong)[0].tolist())
         raise Mismatch(f"{what}: {wrong.sum()} values differ; at {list(at)}, {result[at]} should be {expected[at]}")
+
+
+def tensor_errors(fmt: Format, packed: Array, device: Device, token_counts: Iterable[int]) -> list[float]:
+    """Checks a model's tensor, and gives the NMSE at each number of tokens. The reference samples its rows."""
+    packed = packed.reshape(-1, packed.shape[-1])
+    if device.ordinal is None:
+        packed = packed[spread(len(packed), _EMULATED_ROWS)]
+    weights, rows = Weights(fmt, packed, device), spread(len(packed), _SAMPLED_ROWS)
+    values = fmt.dequantize(packed[rows])
+    require_equal("packed again", weights.packed()[rows], fmt.pack(fmt.unpack(packed[rows])))
+    require_equal("dequantized", embedding(rows, weights), values)
+    inputs = (cases.gaussian_tokens(tokens, weights.columns) for tokens in token_counts)
+    return [
+        require_close(matmul(x, weights)[:, rows], exact_product(x, values), plan_of(weights, len(x))) for x in inputs
+    ]
+
+
+def spread(count: int, most: int) -> Array:
+    """Evenly spaced indices, with the first and the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
 
 
 def repack(fmt: Format, device: Device) -> None:

@@ -90,7 +90,7 @@ class Nvrtc(Compiler):
         status, *results = getattr(nvrtc, function)(*arguments)
         if status:
             raise Error(f"NVRTC failed: {status.name}")
-        return results
+        return list(results)
 
 
 class HostCompiler(Compiler):

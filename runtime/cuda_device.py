@@ -26,7 +26,8 @@ def open_cuda(ordinal: int | None, arch: str | None) -> "CudaDevice":
         check(cuda.cuInit(0))
     except (Error, RuntimeError, OSError) as error:
         cause = error if isinstance(error, Error) else "no NVIDIA driver is installed"
-        raise Error(f'no CUDA GPU was found ({cause}); device="emulator" checks kernels without one') from None
+        advice = 'the emulator checks kernels without one: device="emulator", or --device emulator'
+        raise Error(f"no CUDA GPU was found ({cause}); {advice}") from None
     count, context = check(cuda.cuDeviceGetCount()), check(cuda.cuCtxGetCurrent())
     if (ordinal or 0) >= count:
         raise Error(f"there is no cuda:{ordinal}; this machine has {count} GPU{'s' * (count != 1)}")
@@ -74,7 +75,9 @@ class CudaDevice(Device):
             status, pointer = cuda.cuMemAlloc(max(size, 1))
             if status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
                 free = check(cuda.cuMemGetInfo())[0]
-                raise Error(f"out of GPU memory: {size >> 20} MiB are needed, and {self.name} has {free >> 20} MiB free")
+                raise Error(
+                    f"out of GPU memory: {size >> 20} MiB are needed, and {self.name} has {free >> 20} MiB free"
+                )
         buffer = Buffer(int(check((status, pointer))), size)
         weakref.finalize(buffer, self._release, cuda.cuMemFree, pointer).atexit = False
         return buffer

@@ -69,7 +69,9 @@ class Tensor:
 
     def dequantize(self) -> Array:
         """The values as float32."""
-        return self.format.dequantize(self.packed) if self.format else self.packed.view(self._dtype).astype(np.float32)
+        if self.format:
+            return self.format.dequantize(self.packed)
+        return self.packed.view(np.dtype(self._dtype)).astype(np.float32)
 
     def _refusal(self) -> Error:
         return Error(f"tensor {self.name} has the type id {self.type_id}, which qgen has no format for")

@@ -53,9 +53,7 @@ class Launcher:
             self._arguments.x_stride = shape.columns * x.item_bytes if stride is None else stride
             self._arguments.sharing = divisor(shape.tokens // math.prod(x.shape[:-1]))
 
-    def __call__(
-        self, weights: Weights, gate: Weights, inputs: Sequence[int], y: int, stream: int, kind: Kind
-    ) -> None:
+    def __call__(self, weights: Weights, gate: Weights, inputs: Sequence[int], y: int, stream: int, kind: Kind) -> None:
         """Without an activation, `gate` is not read."""
         device, arguments = self._device, Product.from_buffer_copy(self._arguments)
         scratch = kind.take_scratch(device, self._scratch_bytes, stream) if self._scratch_bytes else 0

@@ -72,7 +72,7 @@ def embedding(ids: ArrayT, weights: Weights, *, dtype: Any = "float32", stream: 
     An id that names no row is refused in a NumPy array, and gives NaN in one on the GPU.
     """
     _check_weights(weights, 2)
-    kind, device, name = kind_of(type(ids)), weights.device, type_name(dtype)
+    kind, device, name = kind_of(ids), weights.device, type_name(dtype)
     with device:
         handle = kind.stream(device, stream)
         pointer, layout, _owner = kind.view(_checked_ids(ids, 0, weights.rows, "row"), device)
@@ -98,7 +98,7 @@ def _multiply(
     _check_weights(weights, 2 if ids is None else 3)
     if gate is not None or gate_bias is not None:
         _check_gate(gate, weights, activation)
-    kind, device = kind_of(type(x)), weights.device
+    kind, device = kind_of(x), weights.device
     with device:
         handle = kind.stream(device, stream)
         pointer, layout, _owner = kind.view(x, device)
@@ -117,7 +117,7 @@ def _multiply(
 def _view(kind: Kind, device: Device, name: str, array: Any) -> View | tuple[int, None, None]:
     if array is None:
         return 0, None, None
-    if (other := kind_of(type(array))) is not kind:
+    if (other := kind_of(array)) is not kind:
         raise Error(f"x is a {kind.name} array, so {name} must be one too, not a {other.name} array")
     return kind.view(array, device)
 

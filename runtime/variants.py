@@ -133,7 +133,7 @@ def _registers(warps: int, resident: int) -> int:
 
 
 def _alone(gpu: Gpu, shared_bytes: int) -> int:
-    """Keeps a block's twins off its multiprocessor. With dependent launch, those that are freed first would take two."""
+    """One block a multiprocessor: with dependent launch, those that are freed first would otherwise take two."""
     return max(shared_bytes, gpu.shared_bytes_for(resident=2) + 256) if gpu.has_dependent_launch else shared_bytes
 
 

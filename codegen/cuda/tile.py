@@ -97,7 +97,7 @@ class Tile:
 class _Piece(NamedTuple):
     word: int
     column: int
-    count: int
+    bits: int
 
 
 class TileBuilder:
@@ -159,7 +159,7 @@ def _cut(vectors: int, width: int, stride: int) -> list[list[_Piece]]:
         pieces: list[_Piece] = []
         for word, column in left[start : start + width]:
             if pieces and pieces[-1].word == word:
-                pieces[-1] = pieces[-1]._replace(count=pieces[-1].count + 1)
+                pieces[-1] = pieces[-1]._replace(bits=pieces[-1].bits + 1)
             else:
                 pieces.append(_Piece(word, column, 1))
         cuts.append(pieces)

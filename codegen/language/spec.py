@@ -65,5 +65,7 @@ class Spec:
         blocks, rest = divmod(row_bytes - self.header.size, self.storage.size)
         if rest or blocks <= 0:
             header = f"a {self.header.size}-byte header and " if self.header.size else ""
-            raise Error(f"a {self.name} row is {header}whole blocks of {self.storage.size} bytes, not {row_bytes} bytes")
+            raise Error(
+                f"a {self.name} row is {header}whole blocks of {self.storage.size} bytes, not {row_bytes} bytes"
+            )
         return blocks * self.block

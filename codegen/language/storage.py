@@ -35,6 +35,16 @@ class Storage:
     def expanded_size(self) -> int:
         return self.digits_start + TRITS_PER_BYTE * len(self.trit_bytes)
 
+    def stored_bits(self, position: int) -> Sequence[int]:
+        """Where an expanded bit lies in the stored bytes, near enough to draw it. A trit has no bits of its own."""
+        if position < 8 * self.size:
+            return [position]
+        if position < 8 * self.digits_start:
+            word, bit = divmod(position - 8 * self.size, 16)
+            return [8 * self.gray_words[word] + max(bit, 1)]
+        byte = self.trit_bytes[(position // 8 - self.digits_start) // TRITS_PER_BYTE]
+        return range(8 * byte, 8 * byte + 8)
+
 
 def _count(field: Field, block: int) -> int:
     return block // field.per if field.per else 1
@@ -112,7 +122,9 @@ class _Claims:
         self.places: dict[tuple[str, int, int], tuple[str, int, int]] = {}  # (field, index, bit) -> (unit, byte, bit)
         self.coded: dict[str, dict[int, Position]] = {"gray": {}, "trit": {}}
 
-    def piece(self, field: Field, index: int, bits: range, unit: str | None, byte: int, start: int, at: Position) -> None:
+    def piece(
+        self, field: Field, index: int, bits: range, unit: str | None, byte: int, start: int, at: Position
+    ) -> None:
         if unit == "trit":
             self.trit(field, index, byte, start, at)
             return

@@ -1,0 +1,44 @@
+// Who a thread is, and how work is shared out.
+#pragma once
+#include "ptx.cuh"
+
+namespace qgen {
+
+QGEN_DEVICE int lane_index() { return threadIdx.x % 32; }
+QGEN_DEVICE int quad_index() { return threadIdx.x % 32 / 4; }  // "g": a fragment's row, or its column
+QGEN_DEVICE int place_in_quad() { return threadIdx.x % 4; }    // "t"
+QGEN_DEVICE int warp_index() { return shuffle(int(threadIdx.x / 32), 0); }  // the shuffle tells the compiler it is uniform
+QGEN_DEVICE int warp_count() { return blockDim.x / 32; }
+QGEN_DEVICE int64_t thread_in_grid() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+template <class T> QGEN_DEVICE T smaller(T a, T b) { return a < b ? a : b; }
+template <class T> QGEN_DEVICE T larger(T a, T b) { return a > b ? a : b; }
+QGEN_DEVICE int divide_up(int a, int b) { return (a + b - 1) / b; }
+
+// A number with its reciprocal, which the host works out: a division would delay a kernel's first load.
+struct Divisor {
+    int value;
+    uint32_t reciprocal;  // 2^31 / value + 1
+
+    QGEN_DEVICE operator int() const { return value; }
+    QGEN_DEVICE int quotient(int n) const {
+        const uint32_t guess = uint32_t(uint64_t(uint32_t(n)) * reciprocal >> 31);
+        return guess - (guess * value > uint32_t(n));
+    }
+    QGEN_DEVICE int remainder(int n) const { return n - quotient(n) * value; }
+};
+
+struct Range {
+    int begin, end;
+
+    QGEN_DEVICE int size() const { return end - begin; }
+
+    // The first parts take one more, so that neighbouring warps, which have different schedulers, get equal work.
+    QGEN_DEVICE Range part(int index, Divisor parts) const {
+        const int each = parts.quotient(size()), extra = size() - each * parts;
+        const int first = begin + each * index + smaller(index, extra);
+        return {first, first + each + (index < extra)};
+    }
+};
+
+}  // namespace qgen

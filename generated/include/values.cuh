@@ -1,0 +1,77 @@
+// Reading inputs and writing y, in any of their types.
+#pragma once
+#include "arguments.cuh"
+#include "threads.cuh"
+
+namespace qgen {
+
+QGEN_DEVICE float not_a_number() { return as_float(0x7fc00000); }
+QGEN_DEVICE int type_bytes(Type type) { return type == FLOAT32 ? 4 : 2; }
+
+QGEN_DEVICE float4 as_floats(uint4 v) { return {as_float(v.x), as_float(v.y), as_float(v.z), as_float(v.w)}; }
+QGEN_DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+QGEN_DEVICE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
+
+QGEN_DEVICE float2 widen(Type type, uint32_t pair) {
+    if (type == FLOAT16) return {from_f16(pair), from_f16(pair >> 16)};
+    return {as_float(pair << 16), as_float(pair & 0xffff0000)};
+}
+QGEN_DEVICE uint32_t narrow(Type type, float low, float high) {
+    return type == FLOAT16 ? to_f16x2(low, high) : to_bf16x2(low, high);
+}
+
+QGEN_DEVICE const uint8_t *input_of(const Product &p, int token) { return p.x + p.sharing.quotient(token) * p.x_stride; }
+
+QGEN_DEVICE int64_t id_of(const Product &p, int64_t token) {
+    if (p.id_bytes == 4) return int32_t(load4(p.ids + 4 * token));
+    const uint2 id = load8(p.ids + 8 * token);
+    return int64_t(uint64_t(id.y) << 32 | id.x);
+}
+
+QGEN_DEVICE float load_one(Type type, const uint8_t *values, int64_t index) {
+    return type == FLOAT32 ? as_float(load4(values + 4 * index)) : widen(type, load2(values + 2 * index)).x;
+}
+
+// Eight neighbouring activations, not yet converted: the load can then be issued long before they are needed.
+struct EightValues {
+    uint4 first, second;
+
+    QGEN_DEVICE void load(const Product &p, const uint8_t *token, int column) {
+        const uint8_t *from = token + column * type_bytes(p.type);
+        first = second = {};  // past the last column, zeros cancel whatever pads the tile
+        if (column < p.columns) first = load16(from);
+        if (column < p.columns && p.type == FLOAT32) second = load16(from + 16);
+    }
+
+    QGEN_DEVICE void convert(Type type, float (&values)[8]) const {
+        const uint32_t words[] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
+        if (type == FLOAT32) {
+            QGEN_UNROLL for (int i = 0; i < 8; i++) values[i] = as_float(words[i]);
+        } else {
+            QGEN_UNROLL for (int i = 0; i < 4; i++) {
+                const float2 pair = widen(type, words[i]);
+                values[2 * i] = pair.x, values[2 * i + 1] = pair.y;
+            }
+        }
+    }
+};
+
+QGEN_DEVICE void store_aligned_four(const Product &p, int64_t index, float4 v) {
+    if (p.type == FLOAT32) *reinterpret_cast<float4 *>(p.y + 4 * index) = v;
+    else *reinterpret_cast<uint2 *>(p.y + 2 * index) = {narrow(p.type, v.x, v.y), narrow(p.type, v.z, v.w)};
+}
+
+// Writes four rows of a token's result, or as many as there are. `row` is a multiple of 4.
+QGEN_DEVICE void store_four(const Product &p, int64_t token, int row, float4 v) {
+    const int64_t index = token * p.rows + row;
+    if (row >= p.rows) return;
+    if (p.rows % 4 == 0) return store_aligned_four(p, index, v);
+    const float values[] = {v.x, v.y, v.z, v.w};
+    QGEN_UNROLL for (int i = 0; i < 4; i++) {
+        if (row + i >= p.rows) break;
+        if (p.type == FLOAT32) reinterpret_cast<float *>(p.y)[index + i] = values[i];
+        else reinterpret_cast<uint16_t *>(p.y)[index + i] = uint16_t(narrow(p.type, values[i], 0));
+    }
+}
+
+}  // namespace qgen

@@ -1,0 +1,47 @@
+"""The `qgen` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from qgen.cli import bench, build, check, show, tune
+from qgen.codegen.errors import Error
+
+_COMMANDS = (build, check, show, bench, tune)
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser("qgen", description="CUDA kernels for quantized weights, generated from short specs.")
+    top.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = top.add_subparsers(required=True, metavar="COMMAND")
+    for module in _COMMANDS:
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
+        )
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
+    return top
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(f"qgen {version('qgen-kernels')}")
+        parser.exit()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (Error, OSError) as error:
+        print(f"qgen: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("qgen: interrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,149 @@
+"""Time products on the GPU, after checking each result."""
+
+import argparse
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from qgen.cli import options
+from qgen.cli.plots import check_plot, drawing
+from qgen.cli.terminal import print_table, say, shape_text, tracked
+from qgen.cli.timings import Case, Timing, read_peers, write_timings
+from qgen.codegen.cuda.decoder import decoder_for
+from qgen.codegen.errors import Error
+from qgen.codegen.format import Format
+from qgen.codegen.language.expressions import Array
+from qgen.runtime.arguments import TYPES
+from qgen.runtime.bench import Rotation, Workload, synthetic_weights
+from qgen.runtime.device import Device
+from qgen.runtime.devices import open_device
+from qgen.runtime.plans import Shape
+from qgen.runtime.rules import plan_for
+
+
+class _Matrix(NamedTuple):
+    format: Format
+    rows: int
+    columns: int
+    experts: int
+    packed: Callable[[], Array]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("sources", nargs="*", metavar=options.SOURCES, help="default: all built-in formats")
+    add("--shape", type=options.shapes, default="4096x14336", help="ROWSxCOLUMNS,... (default: 4096x14336)")
+    add("--tokens", type=options.counts, default="1,8,512", help="counts and ranges, as in 1-4,8 (default: 1,8,512)")
+    add("--experts", type=options.positive, default=0, metavar="N", help="time matmul_experts on N matrices")
+    add("--top-k", type=options.positive, default=1, metavar="K", help="the experts that a token picks (default: 1)")
+    add("--dtype", choices=TYPES, default="float32", help="of the input and the output (default: float32)")
+    add("--batch-invariant", action="store_true", help="time the kernels of batch_invariant=True")
+    add("--against", type=Path, metavar="TABLE.tsv", help="show the speed-up over the best times in this file")
+    add("--tsv", type=Path, metavar="OUT", help="write the times in the columns that --against reads")
+    add("--plot", type=Path, metavar="OUT.png", help="draw time against tokens")
+    options.add_device(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    matrices = list(_matrices(arguments))
+    if arguments.top_k > 1 and not any(matrix.experts for matrix in matrices):
+        raise Error("--top-k needs --experts")
+    peers = read_peers(arguments.against) if arguments.against else {}
+    if arguments.against and arguments.tsv and arguments.tsv.exists() and arguments.tsv.samefile(arguments.against):
+        raise Error(f"--tsv would overwrite {arguments.against}")
+    if arguments.plot:
+        check_plot(arguments.plot)
+    device = open_device(arguments.device, arguments.arch)
+    if device.ordinal is None:
+        raise Error("only a GPU can be timed")
+    timings = [timing for matrix in tracked(matrices, "Timing") for timing in _time(matrix, device, arguments, peers)]
+    _print(timings)
+    say(f"\n{device.gpu.name}, {device.gpu.arch}, {arguments.dtype} in and out, compiled by {device.compiler.name}.")
+    if arguments.tsv:
+        write_timings(arguments.tsv, timings)
+    if arguments.plot:
+        _plot(arguments.plot, timings, device.gpu.name)
+
+
+def _matrices(arguments: argparse.Namespace) -> Iterator[_Matrix]:
+    """Of a model, one tensor of each format and shape."""
+    for source in options.open_sources(arguments.sources):
+        if isinstance(source, Format):
+            for rows, columns in arguments.shape:
+                source.row_bytes(columns)
+                size = rows, columns, arguments.experts
+                yield _Matrix(source, *size, partial(synthetic_weights, source, *size))
+            continue
+        for (fmt, shape), tensor in {(fmt, t.shape): t for t, fmt in options.matrices_of(source)}.items():
+            if len(shape) <= 3:
+                yield _Matrix(fmt, shape[-2], shape[-1], sum(shape[:-2]), tensor.packed.view)
+
+
+def _time(matrix: _Matrix, device: Device, arguments: argparse.Namespace, peers: dict[Case, float]) -> Iterator[Timing]:
+    fmt, rows, columns, experts, packed = matrix
+    top_k = arguments.top_k if experts else 1
+    shapes = [Shape(rows, columns, tokens * top_k, experts) for tokens in arguments.tokens]
+    plans = [plan_for(device.gpu, decoder_for(fmt), shape, arguments.batch_invariant) for shape in shapes]
+    device.prepare((fmt, launch.kernel) for plan in plans for launch in plan.launches)
+    rotation, floor_us = Rotation(fmt, packed(), device, arguments.dtype, top_k), 0.0
+    for tokens, plan in zip(arguments.tokens, plans, strict=True):
+        workload, case = Workload(rotation, tokens), Case(fmt.name, rows, columns, experts, experts and top_k, tokens)
+        floor_us = workload.floor() if experts or not floor_us else floor_us
+        peer_us = peers.get(case._replace(format=fmt.name.upper()))
+        yield Timing(case, workload.time(plan), floor_us, workload.bytes_read, peer_us)
+
+
+def _size(case: Case) -> str:
+    return shape_text((case.rows, case.columns)) + (f", {case.top_k} of {case.experts}" if case.experts else "")
+
+
+def _print(timings: list[Timing]) -> None:
+    compared = any(timing.peer_us for timing in timings)
+    rows = []
+    for timing in timings:
+        case, us = timing.case, timing.us
+        operations = 2 * case.rows * case.columns * case.tokens * max(case.top_k, 1)
+        rates = f"{timing.bytes_read / us / 1e3:.0f}", f"{operations / us / 1e6:.1f}", f"{timing.floor_us / us:.0%}"
+        speed_up = [f"{timing.speed_up:.2f}" if timing.speed_up else "-"] * compared
+        rows.append((case.format, _size(case), case.tokens, f"{us:.1f}", *rates, *speed_up))
+    print_table(("format", "shape", "tokens", "us", "GB/s", "TFLOPS", "of floor", *["speed-up"] * compared), rows)
+    groups = _by_tokens(timings)
+    if compared and any(len(group) > 1 for group in groups.values()):
+        say("\nGeometric means over the cases that have a peer:\n")
+        print_table(("tokens", "cases", "us", "speed-up", "lowest", ""), map(_summary, groups.values()), text=(5,))
+
+
+def _by_tokens(timings: list[Timing]) -> dict[int, list[Timing]]:
+    """If any case has a peer, only those that do."""
+    groups: dict[int, list[Timing]] = {}
+    for timing in [timing for timing in timings if timing.peer_us] or timings:
+        groups.setdefault(timing.case.tokens, []).append(timing)
+    return dict(sorted(groups.items()))
+
+
+def _summary(group: list[Timing]) -> tuple[object, ...]:
+    lowest = min(group, key=lambda timing: timing.speed_up or 0)
+    us, speed_up = geometric_mean(t.us for t in group), geometric_mean(t.speed_up for t in group if t.speed_up)
+    return lowest.case.tokens, len(group), f"{us:.1f}", f"{speed_up:.2f}", f"{lowest.speed_up:.2f}", lowest.case.format
+
+
+def _plot(path: Path, timings: list[Timing], gpu_name: str) -> None:
+    groups = _by_tokens(timings)
+    cases = {(timing.case.format, _size(timing.case)) for group in groups.values() for timing in group}
+    names, sizes = ({case[i] for case in cases} for i in range(2))
+    what = min(names) if len(names) == 1 else f"Geometric mean of {len(names)} formats"
+    title = f"{what}, {min(sizes) if len(sizes) == 1 else f'{len(sizes)} shapes'}, {gpu_name}"
+    with drawing(path, title, "tokens", "microseconds a product") as axes:
+        lines = (
+            ("peer_us", "fastest peer", "s-", "C1"),
+            ("us", "qgen", "o-", "C0"),
+            ("floor_us", "reading the weights", "--", "gray"),
+        )
+        for field, label, style, colour in lines:
+            if all(getattr(group[0], field) for group in groups.values()):
+                means = [geometric_mean(getattr(timing, field) for timing in group) for group in groups.values()]
+                axes.plot(list(groups), means, style, color=colour, label=label)
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")

@@ -1,0 +1,65 @@
+"""Check the kernels against the NumPy reference, on generated cases or on a model's tensors."""
+
+import argparse
+
+from qgen.cli.options import SOURCES, add_device, matrices_of, open_sources
+from qgen.cli.terminal import in_parallel, print_table, say, shape_text
+from qgen.codegen.errors import Error
+from qgen.codegen.format import Format
+from qgen.runtime.checks import CHECKS, Mismatch, tensor_errors
+from qgen.runtime.device import Device
+from qgen.runtime.devices import open_device
+from qgen.runtime.gguf_file import GgufFile, Tensor
+
+_TOKENS = (1, 8, 512)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sources", nargs="*", metavar=SOURCES, help="default: all built-in formats")
+    add_device(parser, "cuda, cuda:N or emulator")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    sources, device = open_sources(arguments.sources), open_device(arguments.device, arguments.arch)
+    formats = [source for source in sources if isinstance(source, Format)]
+    failures = _check_formats(formats, device) if formats else []
+    for source in sources:
+        failures += _check_model(source, device) if isinstance(source, GgufFile) else []
+    if failures:
+        raise Error("\n  ".join([f"{len(failures)} checks failed on {device}:", *failures]))
+    say(f"\nAll passed on {device}, with the kernels for {device.gpu.arch} compiled by {device.compiler.name}.")
+
+
+def _check_formats(formats: list[Format], device: Device) -> list[str]:
+    def outcomes(fmt: Format) -> dict[str, str]:
+        failed = {}
+        for name, check in CHECKS.items():
+            try:
+                check(fmt, device)
+            except Mismatch as error:
+                failed[name] = f"{fmt.name}, {name}: {error}"
+        return failed
+
+    results = list(zip(formats, in_parallel(outcomes, formats, "Checking formats"), strict=True))
+    rows = [(fmt.name, *("FAILED" if name in failed else "ok" for name in CHECKS)) for fmt, failed in results]
+    print_table(("format", *CHECKS), rows)
+    return [failure for _, failed in results for failure in failed.values()]
+
+
+def _check_model(model: GgufFile, device: Device) -> list[str]:
+    failures = []
+
+    def row(matrix: tuple[Tensor, Format]) -> list[str]:
+        tensor, fmt = matrix
+        try:
+            errors = [f"{error:.1e}" for error in tensor_errors(fmt, tensor.packed, device, _TOKENS)]
+        except Mismatch as error:
+            failures.append(f"{tensor.name}: {error}")
+            errors = ["FAILED"] * len(_TOKENS)
+        return [tensor.name, fmt.name, shape_text(tensor.shape), *errors]
+
+    rows = list(in_parallel(row, matrices_of(model), "Checking tensors"))
+    print_table(("tensor", "format", "shape", *(f"NMSE at {tokens}" for tokens in _TOKENS)), rows, text=(0, 1))
+    return failures + [
+        f"{name}: qgen has no format for its {t.type_name}" for name, t in model.items() if not t.is_known
+    ]

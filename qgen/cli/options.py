@@ -1,0 +1,55 @@
+"""Arguments that several commands share."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from qgen.codegen.errors import Error
+from qgen.codegen.format import Format, format_names, load_format
+from qgen.runtime.gguf_file import GgufFile, Tensor, read_gguf
+
+SOURCES = "FORMAT|FILE.quant|MODEL.gguf"
+
+
+def open_source(name: str) -> Format | GgufFile:
+    return read_gguf(name) if Path(name).suffix.lower() == ".gguf" else load_format(name)
+
+
+def open_sources(names: Sequence[str]) -> list[Format | GgufFile]:
+    """No names mean all built-in formats."""
+    return [open_source(name) for name in dict.fromkeys(names or format_names())]
+
+
+def matrices_of(model: GgufFile) -> list[tuple[Tensor, Format]]:
+    """The quantized tensors that can be multiplied."""
+    known = [tensor for tensor in model.values() if tensor.is_known and tensor.packed.size and len(tensor.shape) > 1]
+    if not (matrices := [(tensor, tensor.format) for tensor in known if tensor.format]):
+        raise Error(f"{model.paths[0]} has no quantized matrix in a format that qgen knows")
+    return matrices
+
+
+def positive(text: str) -> int:
+    if not re.fullmatch(r"0*[1-9][0-9]{0,8}", text.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def counts(text: str) -> list[int]:
+    """Numbers and ranges, as in 1,8,16-32."""
+    ends = [[positive(end) for end in part.split("-", 1)] for part in text.split(",")]
+    if any(not 0 <= pair[-1] - pair[0] < 4096 for pair in ends):
+        raise argparse.ArgumentTypeError(f"{text!r} has a range that runs backwards, or over more than 4096 numbers")
+    return sorted({count for pair in ends for count in range(pair[0], pair[-1] + 1)})
+
+
+def shapes(text: str) -> list[tuple[int, int]]:
+    pairs = [part.lower().split("x") for part in text.split(",")]
+    if any(len(pair) != 2 for pair in pairs):
+        raise argparse.ArgumentTypeError(f"{text!r} is not ROWSxCOLUMNS, such as 4096x14336")
+    return [(positive(rows), positive(columns)) for rows, columns in pairs]
+
+
+def add_device(parser: argparse.ArgumentParser, choices: str = "cuda or cuda:N") -> None:
+    parser.add_argument("--device", default="cuda", help=f"{choices} (default: cuda)")
+    parser.add_argument("--arch", help="run the kernels of this architecture, such as sm_80; on a newer GPU, as PTX")

@@ -1,0 +1,114 @@
+import pytest
+from support import MY3, shared
+
+import qgen
+from qgen.cli import main
+from qgen.cli.bench import _plot, _print
+from qgen.cli.timings import Case, Timing, read_peers, write_timings
+from qgen.runtime import checks
+from qgen.runtime.devices import open_device
+from qgen.runtime.tuning_table import read_table, table_path
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Runs a command in an empty folder; gives what it printed, with runs of spaces made one."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my.quant").write_text(MY3)
+
+    def run(*words, status=0):
+        returned, printed = main([*map(str, words)]), capsys.readouterr()
+        assert returned == status, printed.err
+        return " ".join((printed.out + printed.err).split())
+
+    return run
+
+
+def test_build_writes_and_compiles_and_check_sees_stale_source(run, tmp_path):
+    build = ("build", "my.quant", "--arch", "sm_90a", "--compiler", "nvrtc")
+    assert "stale or missing" in run(*build, "--check", status=1)
+    assert "MY3 prmt on constants" in run(*build)
+    assert "up to date" in run(*build, "--check")
+    assert "qgen_MY3_mmq_hopper" in (tmp_path / "generated/MY3/sm_90a.cu").read_text()
+    (tmp_path / "my.quant").write_text(MY3.replace("47]", "48]"))
+    assert "generated/MY3/decoder.cuh" in run(*build, "--check", status=1)
+
+
+def test_check_passes_a_format(run):
+    assert "MY3" + " ok" * len(checks.CHECKS) in run("check", "my.quant", "--device", "emulator")
+
+
+def test_check_fails_with_the_cause(run, monkeypatch):
+    monkeypatch.setattr(checks, "INT8_NMSE", 1e-9)
+    assert "Q4_0, products: NMSE" in run("check", "Q4_0", "--device", "emulator", status=1)
+
+
+def test_check_passes_a_real_model(run, device):
+    assert "All passed" in run("check", shared("models/real-tensors.gguf"), "--device", device.name)
+
+
+def test_show(run):
+    assert all(f" {name} " in run("show") for name in qgen.format_names())
+    assert "0-7 dddddddd dddddddd cccccccc" in run("show", "q4_0")
+    assert "3.1875 bits a weight: 128 weights in 51 bytes, after a header of 2" in run("show", "my.quant")
+    for name in qgen.format_names():
+        assert "." not in run("show", name).partition("A block")[2]  # every stored bit has its field
+
+
+def test_show_a_model(run):
+    assert "25 tensors" in run("show", shared("models/real-tensors.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["show", "absent.gguf"], "No such file"),
+        (["build", "Q9"], "unknown format 'Q9'"),
+        (["build", "Q4_0", "--arch", "sm_70"], "unknown architecture 'sm_70'"),
+        (["build", "Q4_0", "--out", "my.quant"], "Not a directory"),
+        (["bench", "Q4_K", "--shape", "16x100"], "multiple of 256 columns, not 100"),
+        (["bench", "Q4_K", "--against", "my.quant"], "my.quant:2: this is no row of times"),
+        (["bench", "Q4_K", "--top-k", "2"], "needs --experts"),
+        (["bench", "Q4_K", "--plot", "times.txt"], "must end in"),
+        (["bench", "Q4_K", "--device", "emulator"], "only a GPU can be timed"),
+        (["tune", "Q4_K", "--device", "emulator"], "only a GPU can be timed"),
+    ],
+)
+def test_a_refusal_is_one_message_and_no_traceback(run, words, cause):
+    printed = run(*words, status=1)
+    assert printed.startswith("qgen: ")
+    assert cause in printed
+
+
+def test_the_report_of_timings(tmp_path, capsys):
+    timings = [
+        Timing(Case("A", 1000, 1000, 0, 0, 1), 10, 5, 1e6, 20),
+        Timing(Case("B", 1000, 1000, 0, 0, 1), 5, 4, 1e6, 40),
+        Timing(Case("C", 1000, 1000, 8, 2, 50), 100, 4, 1e6, None),
+    ]
+    _print(timings)
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "A 1000 x 1000 1 10.0 100 0.2 50% 2.00" in printed
+    assert "C 1000 x 1000, 2 of 8 50 100.0 10 2.0 4% -" in printed
+    assert printed.endswith("1 2 7.1 4.00 2.00 A")
+    write_timings(tmp_path / "t.tsv", [*timings, timings[0]._replace(us=12)])
+    assert read_peers(tmp_path / "t.tsv") == {timing.case: timing.us for timing in timings}
+    _plot(tmp_path / "t.svg", timings, "a GPU")
+    assert "Geometric mean of 2 formats" in (tmp_path / "t.svg").read_text()
+
+
+@pytest.mark.gpu
+def test_bench(run, tmp_path):
+    bench = ("bench", "my.quant", "--shape", "512x1024", "--tokens", "1,20")
+    assert "of floor" in run(*bench, "--tsv", "t.tsv")
+    assert "speed-up" in run(*bench, "--against", "t.tsv", "--plot", "t.png", "--dtype", "float16")
+    assert (tmp_path / "t.png").stat().st_size
+    assert "2 of 8" in run(*bench, "--experts", "8", "--top-k", "2", "--batch-invariant")
+    assert "would overwrite" in run(*bench, "--against", "t.tsv", "--tsv", "t.tsv", status=1)
+
+
+@pytest.mark.gpu
+def test_tune_adds_to_the_gpus_table(run):
+    for shape in ("512x1024", "256x512"):
+        assert "Written to" in run("tune", "Q4_0", "--shape", shape)
+    assert set(read_table(table_path(open_device("cuda").gpu))) == {("Q4_0", 512, 1024), ("Q4_0", 256, 512)}

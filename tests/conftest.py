@@ -1,0 +1,56 @@
+import os
+from functools import cache
+
+import pytest
+
+import qgen
+from qgen.runtime.devices import open_device
+
+
+def pytest_configure(config):
+    """Kernels are kept between runs, but apart from the user's."""
+    os.environ.setdefault("QGEN_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
+
+
+@cache
+def _why_no_gpu():
+    try:
+        open_device("cuda")
+    except qgen.Error as error:
+        return str(error).partition(";")[0]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and _why_no_gpu():
+        pytest.skip(_why_no_gpu())
+
+
+@pytest.fixture(autouse=True)
+def tuning_folder(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("tuning")
+    monkeypatch.setenv("QGEN_TUNING_DIR", str(folder))
+    return folder
+
+
+def _devices(*names):
+    return [pytest.param(name, marks=[pytest.mark.gpu] * name.startswith("cuda")) for name in names]
+
+
+def _open(name):
+    try:
+        return open_device(*name.split("/"))
+    except qgen.Error as error:
+        if "cannot run code" not in str(error):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(params=_devices("emulator", "cuda"))
+def device(request):
+    return _open(request.param)
+
+
+@pytest.fixture(params=_devices("emulator", "emulator/sm_75", "cuda", "cuda/sm_75", "cuda/sm_80"))
+def any_device(request):
+    """With the older architectures' kernels too."""
+    return _open(request.param)

@@ -1,0 +1,75 @@
+"""The cases that `qgen check` runs, for every file in formats/ and for formats that a user might write."""
+
+import numpy as np
+import pytest
+from support import MY3, every_format, format_from, unlike_formats
+
+import qgen
+from qgen.runtime import checks
+from qgen.runtime.checks import CHECKS
+from qgen.runtime.devices import open_device
+
+USERS_FORMATS = {
+    "a row scale and a variant": MY3,
+    "a block of 96 with an offset": """
+        format int
+        block 96
+        field class f16 per 48
+        field float f16
+        field threadIdx i3 per 1
+        scale class
+        offset float
+        level threadIdx
+    """,
+    "a block of 512 with a computed grid": """
+        format WIDE
+        block 512
+        table grid[n < 64, j < 2] = 5 + 9*(n // 8**j % 8)
+        field r f32 per row
+        field e u3 per 64
+        field index u6 per 2
+        field sign u1 per 1
+        scale r * pow2(e - 7)
+        level grid[index]
+        signs bits sign
+    """,
+}
+
+
+def run_checks(fmt, device):
+    for check in CHECKS.values():
+        check(fmt, device)
+
+
+@every_format
+def test_built_in_format(fmt, device):
+    run_checks(fmt, device)
+
+
+@unlike_formats
+def test_the_portable_kernels_in_the_emulator(fmt):
+    run_checks(fmt, open_device("emulator", "sm_75"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("any_device", ["cuda/sm_75", "cuda/sm_80"], indirect=True)
+@every_format
+def test_older_architectures_as_ptx(fmt, any_device):
+    run_checks(fmt, any_device)
+
+
+@pytest.mark.parametrize("text", USERS_FORMATS.values(), ids=USERS_FORMATS)
+def test_a_users_format(text, tmp_path, device):
+    run_checks(format_from(text, tmp_path), device)
+
+
+@pytest.mark.parametrize("name", ["dequantize", "look_up", "levels", "products", "invariance", "experts"])
+def test_a_check_fails_if_the_kernels_decode_other_levels(name, tmp_path, monkeypatch):
+    fmt, wrong = format_from(MY3, tmp_path), format_from(MY3.replace("-63", "-53"), tmp_path)
+    monkeypatch.setattr(checks, "Weights", lambda _, packed, device: qgen.Weights(wrong, packed, device))
+    with pytest.raises(checks.Mismatch):
+        CHECKS[name](fmt, open_device("emulator"))
+
+
+def test_a_result_that_is_not_finite_meets_no_bar():
+    assert not checks.nmse(np.array([np.nan]), np.ones(1)) < 1

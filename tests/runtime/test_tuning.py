@@ -1,0 +1,104 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import assert_same_bits, matrix
+
+import qgen
+from qgen.codegen.cases import gaussian_tokens
+from qgen.codegen.cuda.decoder import decoder_for
+from qgen.runtime import operations
+from qgen.runtime.gpus import TYPICAL
+from qgen.runtime.plans import Shape
+from qgen.runtime.rules import plan_by_rule, plan_for
+from qgen.runtime.tune import candidates
+from qgen.runtime.tuning_table import HOPPER_TABLE, read_table, table_path, write_table
+from qgen.runtime.variants import HopperMmq, Int8Mmq, Mmvq
+
+GPU = TYPICAL["sm_89"]
+DECODER = decoder_for(qgen.load_format("Q4_K"))
+
+# As version 1 writes it. Every later release must read this.
+STORED = """\
+# Written by `qgen tune` on "RTX 4090". Token counts that are absent follow the rules.
+version = 1
+
+[formats.Q4_K.4096x4096]
+1 = { kernel = "mmvq", tokens = 1, strips = 1, registers = 64, depth = 3, late = true }
+17-32 = { kernel = "mmq_int8", tokens = 16, warps = 4, strips = 1, splits = 3 }
+97-128 = { kernel = "mmq_hopper", tokens = 128, columns = 64, splits = 2, resident = 2 }
+"""
+
+
+def test_a_table_is_read_and_written_back_unchanged(tmp_path):
+    (tmp_path / "t.toml").write_bytes(b"\xef\xbb\xbf" + STORED.replace("\n", "\r\n").encode())
+    table = read_table(tmp_path / "t.toml")
+    assert table["Q4_K", 4096, 4096] == {
+        range(1, 2): Mmvq(1, 1, 64, 3, late=True),
+        range(17, 33): Int8Mmq(16, 4, 1, 3),
+        range(97, 129): HopperMmq(128, 64, 2, resident=2),
+    }
+    write_table(tmp_path / "t.toml", GPU, table)
+    assert (tmp_path / "t.toml").read_text() == STORED
+
+
+def test_the_runtime_follows_its_gpus_table_and_otherwise_the_rules():
+    table_path(GPU).write_text(STORED)
+
+    def differs(gpu, shape):
+        return plan_for(gpu, DECODER, shape).launches != plan_by_rule(gpu, DECODER, shape).launches
+
+    assert plan_for(GPU, DECODER, Shape(4096, 4096, 20)).splits == 3
+    assert [n for n in (1, 2, 16, 17, 32, 33, 128) if differs(GPU, Shape(4096, 4096, n))] == [1, 17, 32]
+    assert not differs(GPU, Shape(4096, 8192, 1))
+    assert not differs(replace(GPU, name="RTX 4080"), Shape(4096, 4096, 1))
+    assert plan_for(GPU, DECODER, Shape(4096, 4096, 20), invariant=True).splits != 3
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("splits = 3 }", "splits = 3", "line 6"),
+        ("version = 1", "version = 2", "its version is 2"),
+        ("depth = 3", "depth = 300", "cannot have depth = 300"),
+        ("depth = 3", "depth = true", "cannot have depth = True"),
+        ("depth = 3", "deep = 3", "cannot have deep"),
+        ("depth = 3,", "", "lacks depth"),
+        ('"mmvq"', '"other"', "is none of"),
+        ("17-32", "9-32", "must use mmvq"),
+        ("17-32", "many", "no range of tokens"),
+        ("4096x4096", "square", "no shape"),
+        ("[formats.Q4_K.4096x4096]", "[formats]", "kernel is no shape"),
+        ("# Written", "\udcff", "utf-8"),
+    ],
+)
+def test_a_damaged_table_gets_a_clear_error(old, new, cause):
+    table_path(GPU).write_text(STORED.replace(old, new), errors="surrogateescape")
+    with pytest.raises(qgen.Error, match=cause) as raised:
+        plan_for(GPU, DECODER, Shape(64, 256, 1))
+    assert f"{table_path(GPU)} is damaged" in str(raised.value)
+
+
+def test_every_shipped_entry_fits_a_hopper_gpu():
+    table = read_table(HOPPER_TABLE)
+    assert len({name for name, _, _ in table}) >= 41
+    for (name, rows, columns), entries in table.items():
+        for tokens, variant in entries.items():
+            for count in (tokens[0], tokens[-1]):
+                assert variant.plan(TYPICAL["sm_90a"], decoder_for(qgen.load_format(name)), Shape(rows, columns, count))
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q2_K"])
+def test_no_mmvq_variant_and_no_number_of_multiprocessors_changes_a_bit(name, device, monkeypatch):
+    weights, _ = matrix(name, 4096 if device.ordinal is not None else 100, 2816, device)
+    x = gaussian_tokens(16, 2816)
+    expected, tried = qgen.matmul(x, weights), set()
+    monkeypatch.setattr(operations, "_launcher", operations._launcher.__wrapped__)
+    for tokens in (1, 2, 4, 8, 16):
+        for gpu in (device.gpu, replace(device.gpu, multiprocessors=3)):
+            for variant, plan in candidates(gpu, weights.decoder, Shape(*weights.shape, tokens)).items():
+                monkeypatch.setattr(operations, "plan_for", lambda *_, plan=plan: plan)
+                assert_same_bits(qgen.matmul(x[:tokens], weights), expected[:tokens])
+                tried.add(variant)
+    assert len(tried) > 20
+    assert np.isfinite(expected).all()

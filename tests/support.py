@@ -1,0 +1,62 @@
+"""What several test files need."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import qgen
+from qgen.codegen import cases
+from qgen.runtime.checks import nmse
+
+ROOT = Path(__file__).resolve().parent.parent
+
+every_format = pytest.mark.parametrize("fmt", [*map(qgen.load_format, qgen.format_names())], ids=lambda fmt: fmt.name)
+
+# One for each decode strategy. Between them they have groups of 16 and 32, offsets, signs and row headers.
+UNLIKE = ("Q4_K", "Q2_K", "Q8_0", "IQ4_KS", "IQ2_XS", "IQ3_S", "IQ2_KT")
+unlike_formats = pytest.mark.parametrize("fmt", [*map(qgen.load_format, UNLIKE)], ids=UNLIKE)
+
+MY3 = """\
+# An example.
+format MY3
+block  128
+table  steps = [-63, -40, -23, -10, 1, 13, 28, 47]
+field  d     f16 per row
+field  s     u5  per 32
+field  shift u1  per 32
+field  code  u3  per 1
+scale  d * (s - 16)
+level  steps[code] + 4*shift
+"""
+
+
+def shared(path):
+    """A file of reference data, which is kept beside the checkout."""
+    full = ROOT.parent / "shared" / path
+    if not full.exists():
+        pytest.skip(f"the reference data ../shared/{path} is absent")
+    return full
+
+
+def format_from(text, folder, name="my.quant"):
+    (folder / name).write_bytes(text.encode())
+    return qgen.load_format(folder / name)
+
+
+def matrix(fmt, rows, columns, device, experts=0, seed=0):
+    """Weights on the device, and their values as float64."""
+    fmt = qgen.load_format(fmt) if isinstance(fmt, str) else fmt
+    packed = cases.ordinary_weights(fmt, max(experts, 1) * rows, columns, seed)
+    packed = packed.reshape(experts, rows, -1) if experts else packed
+    return qgen.Weights(fmt, packed, device), fmt.dequantize(packed).astype(np.float64)
+
+
+def assert_close(result, exact, bar=1e-4):
+    assert result.shape == exact.shape
+    assert nmse(result, exact) < bar
+
+
+def assert_same_bits(result, expected):
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_array_equal(result.view(f"u{result.itemsize}"), expected.view(f"u{result.itemsize}"))
