@@ -6,19 +6,27 @@ from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.reader import read_spec
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.language.syntax import parse
-from qgen.codegen.reference import codec
+from qgen.codegen.reference import codec, quantizer
 
 BUILT_IN = Path(str(files("qgen") / "formats"))
 
 
 class Format(Spec):
     """A weight format. Packed tensors are uint8 [..., rows, row_bytes], as in a GGUF file."""
+
+    def quantize(self, weights: Any, importance: Any = None) -> Any:
+        """Packs weights [..., rows, columns], as near as it can. A CuPy array is quantized on its GPU, into another.
+
+        `importance` multiplies each squared error: one value for each column, or any shape that broadcasts.
+        """
+        return quantizer.quantize(self, weights, importance)
 
     def dequantize(self, packed: Array) -> Array:
         """The weights, float32 [..., rows, columns]."""

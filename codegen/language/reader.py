@@ -68,6 +68,8 @@ class _Reader:
         for field in self.fields.values():
             if field.name not in used and not (signs and signs.field == field):
                 raise Mistake(field.at, f"field {field.name} is never used")
+        if signs and signs.field.name in used:
+            raise Mistake(self.single["signs"].at, f"{signs.field.name} holds signs, so no expression can use it")
         return Spec(
             name=str(name),
             description=description,

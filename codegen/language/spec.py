@@ -1,5 +1,6 @@
 """What a checked `.quant` file says."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -52,6 +53,10 @@ class Spec:
     def fields_of(self, *exprs: Expr | None) -> list[Field]:
         names = {name for expr in exprs if expr for name in expr.names()}
         return [field for field in self.fields.values() if field.name in names]
+
+    def group_size(self, columns: int) -> int:
+        """How many neighbours in a row share both their scale and their offset."""
+        return math.gcd(columns, *(field.per or 0 for field in self.fields_of(self.scale, self.offset)))
 
     def evaluate(self, expr: Expr, values: Mapping[str, Array]) -> Array:
         return evaluate(expr, values, arrays(self.tables))

@@ -44,10 +44,12 @@ def pack_nearest(spec: Spec, raws: Mapping[str, Array]) -> Array:
     """As `pack`, unchecked. A Gray-coded word of odd parity gets its lowest bit flipped."""
     leading, columns = _shape(spec, raws)
     rows, blocks = math.prod(leading), columns // spec.block
-    header = scatter(spec.header, {name: raws[name].reshape(rows, 1) for name in spec.header.positions}, rows)
     by_block = {name: raws[name].reshape(rows * blocks, len(at)) for name, at in spec.storage.positions.items()}
     body = scatter(spec.storage, by_block, rows * blocks).reshape(rows, blocks * spec.storage.size)
-    return np.concatenate([header, body], axis=1).reshape(*leading, spec.row_bytes(columns))
+    if spec.header.size:
+        header = scatter(spec.header, {name: raws[name].reshape(rows, 1) for name in spec.header.positions}, rows)
+        body = np.concatenate([header, body], axis=1)
+    return body.reshape(*leading, spec.row_bytes(columns))
 
 
 def dequantize(spec: Spec, packed: Array) -> Array:

@@ -6,6 +6,7 @@ import numpy as np
 
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.storage import TRITS_PER_BYTE, Storage
+from qgen.codegen.reference.modules import module_of
 
 _POWERS_OF_THREE = 3 ** np.arange(TRITS_PER_BYTE)
 
@@ -24,11 +25,16 @@ def gather(storage: Storage, records: Array) -> dict[str, Array]:
 
 def scatter(storage: Storage, raws: Mapping[str, Array], count: int) -> Array:
     """The inverse of `gather`. Bits that no field claims are zero, and a Gray-coded word's parity is made even."""
-    bits = np.zeros((count, 8 * storage.expanded_size), np.uint8)
+    xp = module_of(next(iter(raws.values())))
+    bits = xp.zeros((8 * storage.expanded_size, count), np.uint8)
     for name, positions in storage.positions.items():
+        raw = raws[name].T.astype(np.min_scalar_type((1 << positions.shape[1]) - 1), order="C")
         for bit in range(positions.shape[1]):
-            bits[:, positions[:, bit]] = raws[name] >> bit & 1
-    return _contract(storage, np.packbits(bits, axis=1, bitorder="little"))
+            bits[xp.asarray(positions[:, bit])] = (raw >> bit & 1).astype(np.uint8)
+    expanded = bits[::8].copy()
+    for bit in range(1, 8):
+        expanded |= bits[bit::8] << bit
+    return _contract(storage, expanded.T)
 
 
 def _runs(positions: Array) -> Iterator[tuple[int, int, Array, Array]]:
@@ -53,11 +59,14 @@ def _expand(storage: Storage, records: Array) -> Array:
 
 
 def _contract(storage: Storage, expanded: Array) -> Array:
-    records = expanded[:, : storage.size].copy()
-    words = expanded[:, storage.size : storage.digits_start].copy().view("<u2")
-    for shift in (1, 2, 4, 8):  # stored bit n is the XOR of decoded bits n to 15
-        words ^= words >> shift
-    records[:, _gray_bytes(storage)] |= (words & 0xFFFE).view(np.uint8)
-    digits = expanded[:, storage.digits_start :].reshape(len(expanded), len(storage.trit_bytes), TRITS_PER_BYTE)
-    records[:, list(storage.trit_bytes)] = (256 * (digits @ _POWERS_OF_THREE[::-1]) + 242) // 243
+    xp, records = module_of(expanded), expanded[:, : storage.size].copy()
+    if storage.gray_words:
+        words = expanded[:, storage.size : storage.digits_start].copy().view("<u2")
+        for shift in (1, 2, 4, 8):  # stored bit n is the XOR of decoded bits n to 15
+            words ^= words >> shift
+        records[:, xp.asarray(_gray_bytes(storage))] |= (words & 0xFFFE).view(np.uint8)
+    if storage.trit_bytes:
+        digits = expanded[:, storage.digits_start :].reshape(len(expanded), len(storage.trit_bytes), TRITS_PER_BYTE)
+        numbers = (digits * xp.asarray(_POWERS_OF_THREE[::-1].copy())).sum(axis=2)
+        records[:, xp.asarray(storage.trit_bytes)] = ((256 * numbers + 242) // 243).astype(np.uint8)
     return records

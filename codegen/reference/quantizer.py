@@ -1,0 +1,81 @@
+"""Weights to packed rows, for any format, on NumPy or CuPy arrays."""
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from qgen.codegen.errors import Error
+from qgen.codegen.language.spec import Spec
+from qgen.codegen.reference.codec import pack_nearest
+from qgen.codegen.reference.modules import module_of
+from qgen.codegen.reference.search import Search
+
+_LEAST_IMPORTANCE = 1e-6  # of a group's largest, so that no weight is free to go anywhere
+import os
+POWER = float(os.environ.get("POWER", 0))
+
+
+def quantize(spec: Spec, values: Any, importance: Any = None) -> Any:
+    xp = module_of(values)
+    values = _numbers(xp, values, "weights")
+    if values.ndim == 0:
+        raise Error("weights are an array [..., rows, columns], not a single number")
+    columns, leading = values.shape[-1], values.shape[:-1]
+    packed = xp.empty((math.prod(leading), spec.row_bytes(columns)), np.uint8)
+    importance = _checked_importance(xp, importance, values.shape)
+    step = max(1, _chunk_weights(xp, spec) // columns)
+    for start in range(0, len(packed), step):
+        rows = xp.arange(start, min(start + step, len(packed)))
+        where = xp.unravel_index(rows, leading) if leading else (None,)  # copies no more than these rows
+        with np.errstate(all="ignore"):
+            chunk = values[where].astype(np.float32)
+            if not xp.isfinite(chunk).all():
+                raise Error("the weights hold a NaN, an infinity, or a number beyond float32")
+            search = Search(spec, chunk, _weights(spec, chunk, importance[where]))
+            packed[start : start + step] = pack_nearest(spec, search.raws())
+    return packed.reshape(*leading, packed.shape[1])
+
+
+def _chunk_weights(xp: Any, spec: Spec) -> int:
+    """On a CPU, few enough to stay in its cache, unless a large grid needs many to fill its buckets."""
+    return 1 << 24 if xp is not np else 1 << 19 if spec.codebook.levels.shape[1] > 1024 else 1 << 17
+
+
+def _numbers(xp: Any, given: Any, what: str) -> Any:
+    try:
+        array = xp.asarray(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f"the {what} must be a NumPy or CuPy array of numbers: {error}") from None
+    if array.dtype.kind not in "fiu" and array.dtype != ml_dtypes.bfloat16:
+        raise Error(f"the {what} must be real numbers, not {array.dtype}")
+    return array
+
+
+def _checked_importance(xp: Any, importance: Any, shape: tuple[int, ...]) -> Any:
+    importance = xp.ones(1, np.float32) if importance is None else _numbers(xp, importance, "importance")
+    try:
+        spread = xp.broadcast_to(importance, shape)
+    except ValueError:
+        wanted = f"one value for each of {shape[-1]} columns, or a shape that broadcasts to {list(shape)}"
+        raise Error(f"the importance needs {wanted}, not {list(importance.shape)}") from None
+    if importance.size and not 0 <= float(importance.min()) <= float(importance.max()) < math.inf:
+        raise Error("the importance must be finite, and not negative")
+    return spread
+
+
+def _weights(spec: Spec, values: Any, importance: Any) -> Any:
+    """What each squared error is multiplied by. A group without any importance is fitted as if unweighted."""
+    xp, (rows, columns) = module_of(values), values.shape
+    peaks = importance.max(axis=1, keepdims=True)
+    weights = (importance / xp.where(peaks > 0, peaks, 1)).astype(np.float32)
+    means = weights.mean(axis=1).clip(_LEAST_IMPORTANCE, None)[:, None, None]
+    groups = weights.reshape(rows, -1, spec.group_size(columns))
+    largest = groups.max(axis=2, keepdims=True)
+    weights = xp.maximum(groups, xp.where(largest > 1e-20, _LEAST_IMPORTANCE * largest, means)).reshape(rows, columns)
+    if POWER:
+        blocks = values.reshape(rows, -1, spec.block)
+        squares = (blocks / abs(blocks).max(axis=(1, 2), keepdims=True).clip(1e-37, None)) ** 2 + np.float32(1e-12)
+        weights = weights * ((squares + squares.mean(axis=2, keepdims=True)) ** POWER).reshape(rows, columns)
+    return weights
