@@ -31,7 +31,7 @@ class Kind(ABC):
 
     @abstractmethod
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device) -> tuple[Any, int]:
-        """A contiguous result and its pointer."""
+        """A contiguous result and its pointer. `like` is x, which has this dtype, or an array of ids."""
 
     def finish(self, result: Any, device: Device) -> Any:
         return result
@@ -110,7 +110,8 @@ class Torch(Kind):
         return pointer, _torch_layout(array.shape, array.stride(), array.dtype, pointer & 15), array
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device) -> tuple[Any, int]:
-        result = like.new_empty(shape, dtype=getattr(self.torch, dtype))
+        same = like.is_floating_point()  # naming the dtype takes a microsecond
+        result = like.new_empty(shape) if same else like.new_empty(shape, dtype=getattr(self.torch, dtype))
         return result, result.data_ptr()
 
     def current_stream(self, device: Device) -> int:

@@ -4,7 +4,7 @@ import ctypes
 import threading
 import weakref
 from contextlib import suppress
-from ctypes import Structure
+from ctypes import Structure, byref, c_void_p
 from functools import lru_cache
 from typing import Any, Self
 
@@ -42,7 +42,8 @@ def open_cuda(ordinal: int | None, arch: str | None) -> "CudaDevice":
 class CudaDevice(Device):
     def __init__(self, context: Any, arch: str | None) -> None:
         """With an older `arch`, it runs that architecture's code as PTX, within its shared memory."""
-        self.context = context
+        self.context, self._address = context, int(context)
+        self._driver = ctypes.CDLL("libcuda.so.1")  # for the calls that every product makes: the bindings take longer
         with self, allowed_in_capture():
             self.ordinal = ordinal = int(check(cuda.cuCtxGetDevice()))
             name = check(cuda.cuDeviceGetName(256, ordinal)).partition(b"\0")[0].decode()
@@ -65,6 +66,11 @@ class CudaDevice(Device):
 
     def __exit__(self, *_: object) -> None:
         cuda.cuCtxPopCurrent()
+
+    def is_current(self) -> bool:
+        current = c_void_p()
+        self._driver.cuCtxGetCurrent(byref(current))
+        return current.value == self._address
 
     def attribute(self, name: str) -> int:
         which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -119,17 +125,18 @@ class CudaDevice(Device):
             check(cuda.cuFuncSetAttribute(function, shared, self.gpu.shared_bytes))
             # Two kernels share a multiprocessor only if they agree on its split between L1 and shared memory.
             check(cuda.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))
-        return function
+        return c_void_p(int(function))
 
     def launch(self, steps: Steps, arguments: Structure, stream: int) -> None:
-        parameters = ctypes.c_void_p(ctypes.addressof(arguments))
+        parameters = byref(c_void_p(ctypes.addressof(arguments)))
         for function, (_, blocks, threads, shared_bytes) in steps:
-            configuration = _configuration(blocks, threads, shared_bytes, stream, self._overlaps)
-            check(cuda.cuLaunchKernelEx(configuration, function, ctypes.addressof(parameters), 0))
+            pointer, _owner = _configuration(blocks, threads, shared_bytes, stream, self._overlaps)
+            if status := self._driver.cuLaunchKernelEx(pointer, function, parameters, None):
+                check((cuda.CUresult(status),))
 
 
 @lru_cache(maxsize=4096)
-def _configuration(blocks: int, threads: int, shared_bytes: int, stream: int, overlaps: bool) -> Any:
+def _configuration(blocks: int, threads: int, shared_bytes: int, stream: int, overlaps: bool) -> tuple[c_void_p, object]:
     overlap = cuda.CUlaunchAttribute()
     overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = int(overlaps)
@@ -138,4 +145,4 @@ def _configuration(blocks: int, threads: int, shared_bytes: int, stream: int, ov
     configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = threads, 1, 1
     configuration.sharedMemBytes, configuration.hStream = shared_bytes, stream
     configuration.attrs, configuration.numAttrs = [overlap], 1
-    return configuration
+    return c_void_p(configuration.getPtr()), configuration

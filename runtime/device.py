@@ -45,6 +45,10 @@ class Device(AbstractContextManager[Any]):
     def __repr__(self) -> str:
         return f"{self.name} ({self.gpu.name})" if self.name != self.gpu.name else self.name
 
+    def is_current(self) -> bool:
+        """Whether calls can be made without entering it."""
+        return True
+
     @abstractmethod
     def allocate(self, size: int) -> Buffer: ...
 

@@ -99,19 +99,21 @@ def _multiply(
     if gate is not None or gate_bias is not None:
         _check_gate(gate, weights, activation)
     kind, device = kind_of(x), weights.device
-    with device:
-        handle = kind.stream(device, stream)
-        pointer, layout, _owner = kind.view(x, device)
-        pointers, layouts = _NO_POINTERS, _NO_LAYOUTS
-        if ids is not None or bias is not None or gate_bias is not None:
-            others = {"ids": _checked_ids(ids, -1, weights.shape[0], "expert"), "bias": bias, "gate_bias": gate_bias}
-            pointers, layouts, _owners = zip(*[_view(kind, device, *other) for other in others.items()], strict=True)
-        gating = activation if gate else None
-        launcher, shape = _launcher(device, weights.decoder, weights.shape, gating, invariant, layout, *layouts)
-        result, y = kind.empty(x, shape, layout.dtype, device)
-        if launcher:
-            launcher(weights, gate or weights, (pointer, *pointers), y, handle, kind)
-        return kind.finish(result, device)
+    if not device.is_current():  # rare, and entering it would take a tenth of a call's time
+        with device:
+            return _multiply(x, weights, ids, bias, gate, gate_bias, activation, invariant, stream)
+    handle = kind.stream(device, stream)
+    pointer, layout, _owner = kind.view(x, device)
+    pointers, layouts = _NO_POINTERS, _NO_LAYOUTS
+    if ids is not None or bias is not None or gate_bias is not None:
+        others = {"ids": _checked_ids(ids, -1, weights.shape[0], "expert"), "bias": bias, "gate_bias": gate_bias}
+        pointers, layouts, _owners = zip(*[_view(kind, device, *other) for other in others.items()], strict=True)
+    gating = activation if gate else None
+    launcher, shape = _launcher(device, weights.decoder, weights.shape, gating, invariant, layout, *layouts)
+    result, y = kind.empty(x, shape, layout.dtype, device)
+    if launcher:
+        launcher(weights, gate or weights, (pointer, *pointers), y, handle, kind)
+    return kind.finish(result, device)
 
 
 def _view(kind: Kind, device: Device, name: str, array: Any) -> View | tuple[int, None, None]:

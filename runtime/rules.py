@@ -12,7 +12,7 @@ from qgen.runtime.plans import Plan, Shape, divide_up
 from qgen.runtime.tuning_table import tuned_variants
 from qgen.runtime.variants import HOPPER_WARPS, INT8_TOKENS, MMVQ_TOKENS, HopperMmq, Int8Mmq, Mmvq, Variant
 
-_LIGHT_TILE = 2048  # bytes; below 4 bits a weight, instructions bound MMVQ, and above that memory does
+_HEAVY_TILE = 2048  # bytes; below 4 bits a weight, instructions bound MMVQ, and above that memory does
 _SHORT_ROW = 24  # blocks
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 
@@ -44,23 +44,18 @@ def _ranked(gpu: Gpu, decoder: Decoder, shape: Shape, invariant: bool) -> Iterat
 
 
 def _mmvq(gpu: Gpu, decoder: Decoder, shape: Shape) -> Iterator[Variant]:
-    light, short = decoder.tile.size < _LIGHT_TILE, shape.blocks <= _SHORT_ROW
-    # Without dependent launch nothing is fetched ahead of time, and a deeper ring makes up for it.
-    depth, paired = 1 if gpu.has_dependent_launch else 2, shape.all_strips > gpu.multiprocessors
-    if shape.tokens <= 2 and (light or short) and (shape.tokens == 1 or short):
+    late, short = decoder.tile.size >= _HEAVY_TILE, shape.blocks <= _SHORT_ROW
+    # With dependent launch a deep ring only delays the tokens, which queue behind it. Without, it hides latency.
+    depths = (1,) if gpu.has_dependent_launch else (2, 1)
+    if shape.tokens <= 2 and short:
         yield Mmvq(shape.tokens, 1, 64, 2, bulk=True)  # leaves half of a multiprocessor to the next kernel
-    if shape.tokens == 1 or (shape.tokens == 2 and (short or not light)):
+    if shape.tokens <= 1 + short:  # every thread block quantizes every token, which pays only if there is little
         yield from (Mmvq(shape.tokens, 1, 128, depth) for depth in (2, 1))
+    if shape.tokens > 8 and shape.all_strips > gpu.multiprocessors:
+        yield from (Mmvq(16, 2, 255, depth, late=True) for depth in depths)
     if shape.tokens > 8:
-        if decoder.group == 16 and not light:
-            yield Mmvq(16, 1, 128, 2, bulk=True, late=True)
-        if paired:
-            yield Mmvq(16, 2, 224 if light else 255, depth, late=not light)
-        yield from (Mmvq(16, 1, 128, depth, late=not light) for depth in (depth, 1))
-    tokens = 4 if shape.tokens <= 4 else 8
-    if paired and light and not short and (decoder.group == 32 or tokens == 4):
-        yield Mmvq(tokens, 2, 224, depth)
-    yield from (Mmvq(tokens, 1, 112, depth, late=not light) for depth in (depth, 1))
+        yield from (Mmvq(16, 1, 128, depth, late=True) for depth in depths)
+    yield from (Mmvq(4 if shape.tokens <= 4 else 8, 1, 112, depth, late=late) for depth in depths)
 
 
 def _for_experts(gpu: Gpu, shape: Shape, invariant: bool) -> Iterator[Variant]:
@@ -89,7 +84,7 @@ def ranked_mmq(gpu: Gpu, shape: Shape, splits: tuple[int, ...] = _SPLITS) -> Ite
             continue
         if _thread_blocks(shape, tokens, strips, parts) > gpu.multiprocessors:
             yield from (HopperMmq(tokens, columns, parts, 1, resident=2) for columns in (256, 128) if tokens <= 96)
-        yield from (HopperMmq(tokens, columns, parts) for columns in (256, 128, 64) if tokens * columns <= 1 << 15)
+        yield from (HopperMmq(tokens, columns, parts) for columns in (256, 128, 64) if tokens < 128 or columns < 256)
 
 
 def _thread_blocks(shape: Shape, tokens: int, strips: int, splits: int) -> float:

@@ -46,7 +46,7 @@ def _mmq_variants(gpu: Gpu, decoder: Decoder, shape: Shape) -> Iterator[Variant]
         yield variant
         if isinstance(variant, HopperMmq) and rank == 0:
             crowded = replace(variant, splits=2 * variant.splits, depth=1, resident=2)
-            yield crowded if variant.tokens <= 64 else replace(variant, columns=128)
+            yield crowded if variant.tokens <= 64 else replace(variant, columns=256)
 
 
 def candidates(gpu: Gpu, decoder: Decoder, shape: Shape) -> dict[Variant | None, Plan]:

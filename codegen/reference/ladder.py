@@ -147,8 +147,11 @@ class Ladder:
         between = math.prod(other.ends[0] for other in finer[:-1])
         if len(last.ends) > 1 and len(factor.ends) == 1:
             peaks = abs(peaks) * math.copysign(1, factor.ends[0] * last.ends[0] * between)
-        options = [factor.nearest(peaks * np.float32(gain / (end * between))) for end, gain in product(last.ends, _GAINS[: 1 if last.is_float else None])]
-        options.append((options[0] + (1 if factor.ends[0] > 0 else -1)).clip(0, len(factor.values) - 1))  # if the nearest is 0
+        options = [factor.nearest(peaks * np.float32(gain / (end * between))) for end, gain in product(last.ends, _GAINS)]
+        larger = (options[0] + (1 if factor.ends[0] > 0 else -1)).clip(0, len(factor.values) - 1)
+        if any(other.is_float for other in finer):  # which makes up for any value but 0
+            return xp.where(factor.values.take(options[0]) == 0, larger, options[0])
+        options.append(larger)
         sizes, errors = xp.where(peaks == 0, np.float32(1), peaks)[:, None], []
         for indices in options:
             shared = factor.values.take(indices)[:, None] * np.float32(between)

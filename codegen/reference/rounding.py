@@ -24,13 +24,13 @@ class Rounder:
             variants[raw != pinned[name] if name in pinned else raw >= spec.fields[name].choices] = -1
         variants = variants[variants >= 0]
         self._variants = variants[np.linspace(0, len(variants) - 1, min(len(variants), _MOST_VARIANTS)).astype(int)]
-        codes = book.storable_codes
+        # Levels with a sign of their own come last: where there is a choice, they would only upset a parity.
+        is_negative = book.levels < (book.levels.max() <= 0)
+        codes = book.storable_codes[is_negative[0, book.storable_codes].any(axis=1).argsort(kind="stable")]
         levels = book.levels[self._variants][:, codes].astype(int)
-        if spec.signs and (natural := (levels >= 0).all(axis=(0, 2))).any() and spec.signs.parity:
-            codes, levels = codes[natural], levels[:, natural]  # a level's own sign would upset the parity
         levels = np.abs(levels) if spec.signs else levels
         self._matchers = [_matcher(xp, spec, codes, variant) for variant in levels]
-        self._is_negative = xp.asarray(book.levels.reshape(-1, book.width) < 0)
+        self._is_negative = xp.asarray(is_negative.reshape(-1, book.width))
         self.values = np.unique(np.concatenate([levels, -levels]) if spec.signs else levels)
         self.is_grid, self.rms = book.width > 1, float(np.sqrt(np.square(levels).mean()))
         entries = {tuple(entry) for entry in levels.reshape(-1, book.width)[:4096].tolist()}
@@ -69,6 +69,9 @@ class Rounder:
         if signs:
             entries = codes + book.levels.shape[1] * variants.repeat(unit // book.width, axis=1)
             bits = negative.T.reshape(-1, columns) ^ self._is_negative.take(entries, axis=0).reshape(-1, columns)
+            if signs.parity:
+                costs = (weights * targets).T.reshape(-1, signs.field.bits + 1).T
+                bits ^= cheapest_of_odd(bits.reshape(-1, len(costs)).T, costs, len(costs)).T.reshape(bits.shape)
             runs = bits.reshape(len(codes), -1, signs.field.per)
             raws[signs.field.name] = sum(runs[..., bit].astype(np.int32) << bit for bit in range(signs.field.bits))
         return raws
