@@ -3,3 +3,7 @@
 
 class Error(Exception):
     """A refusal. Its message names the cause."""
+
+
+class MissingExtra(Error, ImportError):
+    """An optional dependency is not installed."""

@@ -7,19 +7,29 @@ from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from qgen.codegen.errors import Error
+from qgen.codegen.language import limits
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.reader import read_spec
-from qgen.codegen.language.spec import Spec
+from qgen.codegen.language.spec import Source, Spec
 from qgen.codegen.language.syntax import parse
 from qgen.codegen.reference import codec, quantizer
 
 BUILT_IN = Path(str(files("qgen") / "formats"))
+_by_source: "WeakValueDictionary[Source, Format]" = WeakValueDictionary()
 
 
 class Format(Spec):
     """A weight format. Packed tensors are uint8 [..., rows, row_bytes], as in a GGUF file."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return format_from_source, (self.source, self.name)
+
+    def means_the_same(self, other: "Format") -> bool:
+        """Whether only names of formats, ids, comments, spacing or the spelling of a layout tell the two apart."""
+        return self is other or _meaning(self) == _meaning(other)
 
     def quantize(self, weights: Any, importance: Any = None) -> Any:
         """Packs weights [..., rows, columns], as near as it can. A CuPy array is quantized on its GPU, into another.
@@ -41,6 +51,22 @@ class Format(Spec):
         return codec.pack(self, fields)
 
 
+def _meaning(spec: Spec) -> tuple[object, ...]:
+    records = [
+        (
+            record.size,
+            record.gray_words,
+            record.trit_bytes,
+            {name: at.tobytes() for name, at in record.positions.items()},
+        )
+        for record in (spec.header, spec.storage)
+    ]
+    fields = {name: (field.type, field.per) for name, field in spec.fields.items()}
+    tables = {name: (table.values.shape, table.values.tobytes()) for name, table in spec.tables.items()}
+    signs = spec.signs and (spec.signs.field.name, spec.signs.parity)
+    return spec.block, fields, tables, records, signs, *map(str, (spec.scale, spec.offset, spec.level))
+
+
 def format_names() -> list[str]:
     """The built-in formats."""
     return sorted(path.stem for path in BUILT_IN.glob("*.quant"))
@@ -60,6 +86,10 @@ def load_format(name: str | os.PathLike[str]) -> Format:
     raise Error(f"unknown format {text!r}; {hint}")
 
 
+def is_built_in(fmt: Format) -> bool:
+    return fmt.name in format_names() and _built_in(fmt.name) is fmt
+
+
 def format_with_id(type_id: int) -> Format | None:
     """The built-in format that GGUF files mean by this type id."""
     name = _names_by_id().get(type_id)
@@ -77,8 +107,28 @@ def _built_in(name: str) -> Format:
     return _read(BUILT_IN / f"{name}.quant")
 
 
+def format_from_source(source: Source, origin: str) -> Format:
+    """A format whose spec came inside a file. Its tables come from `source` alone, never from the disk."""
+    tables = dict(source.tables)
+
+    def table(name: str) -> str:
+        if name not in tables:
+            raise ValueError("it is not stored beside the spec")
+        return tables[name]
+
+    return _by_source.get(source) or _shared(read_spec(source.text, origin, table))
+
+
+def _shared(spec: Spec) -> Format:
+    """One source gives one object, so formats compare as their sources do, and share their kernels."""
+    return _by_source.setdefault(spec.source, Format(**vars(spec)))
+
+
 def _text(path: Path) -> str:
-    return path.read_text("utf-8-sig")
+    if path.exists() and not path.is_file():
+        raise OSError(0, "Not a file")
+    with path.open(encoding="utf-8-sig") as file:
+        return file.read(limits.TABLE_CHARACTERS + 1)
 
 
 def _read(path: Path) -> Format:
@@ -88,4 +138,4 @@ def _read(path: Path) -> Format:
         raise Error(f"cannot read {path}: {error.strerror}") from None
     except ValueError:
         raise Error(f"cannot read {path}: it is not UTF-8 text") from None
-    return Format(**vars(read_spec(text, str(path), lambda table: _text(path.parent / table))))
+    return _shared(read_spec(text, str(path), lambda table: _text(path.parent / table)))

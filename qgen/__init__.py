@@ -1,5 +1,8 @@
 """Fast CUDA kernels for quantized weights, generated from short specs."""
 
+import importlib
+from typing import Any
+
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, format_names, load_format
 from qgen.runtime.gguf_file import GgufFile, Tensor, read_gguf
@@ -19,3 +22,10 @@ __all__ = [
     "matmul_experts",
     "read_gguf",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`qgen.torch` imports torch, so it is loaded only when it is first used."""
+    if name == "torch":
+        return importlib.import_module("qgen.torch")
+    raise AttributeError(f"module 'qgen' has no attribute {name!r}")

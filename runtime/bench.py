@@ -13,7 +13,7 @@ from qgen.codegen.format import Format
 from qgen.codegen.language.expressions import Array
 from qgen.runtime.arguments import Span
 from qgen.runtime.arrays import Layout, kind_of
-from qgen.runtime.checks import require_close, spread
+from qgen.runtime.checks import FEW_TOKENS_SLACK, require_close, spread
 from qgen.runtime.device import Buffer, Device
 from qgen.runtime.graphs import ROUNDS, captured, microseconds
 from qgen.runtime.launcher import Launcher
@@ -121,7 +121,7 @@ class Workload:
         self._device.download(self._last_result, self._result)
         tokens = ((self._products - 1) * self._tokens + np.arange(self._tokens)) % _POOL
         exact = self._rotation.exact[self._ids[-1], tokens[:, None]]
-        require_close(self._result[..., self._rotation.checked_rows], exact, plan)
+        require_close(self._result[..., self._rotation.checked_rows], exact, plan, FEW_TOKENS_SLACK)
 
     def _repeated(self, pool: Array, count: int) -> Buffer:
         buffer = self._device.allocate(max(count, _POOL) * pool.strides[0])

@@ -136,7 +136,9 @@ class CudaDevice(Device):
 
 
 @lru_cache(maxsize=4096)
-def _configuration(blocks: int, threads: int, shared_bytes: int, stream: int, overlaps: bool) -> tuple[c_void_p, object]:
+def _configuration(
+    blocks: int, threads: int, shared_bytes: int, stream: int, overlaps: bool
+) -> tuple[c_void_p, object]:
     overlap = cuda.CUlaunchAttribute()
     overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = int(overlaps)

@@ -15,9 +15,10 @@ from gguf import Keys
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, format_with_id
 from qgen.codegen.language.expressions import Array
+from qgen.runtime.gguf_formats import formats_in
 from qgen.runtime.gguf_header import Header, TensorEntry, read_header
 
-_PLAIN_TYPES: dict[int, np.dtype[Any]] = {
+PLAIN_TYPES: dict[int, np.dtype[Any]] = {
     TypeId.F16: np.dtype(np.float16),
     TypeId.BF16: np.dtype(ml_dtypes.bfloat16),
     TypeId.F32: np.dtype(np.float32),
@@ -33,10 +34,10 @@ _PART_NAME = re.compile(r"(.*)-[0-9]{5}-of-[0-9]{5}(\.gguf)", re.IGNORECASE)
 class Tensor:
     """One tensor. `shape` has the rows first, as in NumPy. Its bytes are read only when they are used."""
 
-    def __init__(self, header: Header, entry: TensorEntry) -> None:
+    def __init__(self, header: Header, entry: TensorEntry, own_formats: Mapping[int, Format]) -> None:
         self.name, self.shape, self.type_id = entry.name, entry.shape, entry.type_id
-        self._dtype = _PLAIN_TYPES.get(entry.type_id)
-        self._format = format_with_id(entry.type_id) if self._dtype is None else None
+        self._dtype = PLAIN_TYPES.get(entry.type_id)
+        self._format = own_formats.get(entry.type_id) or format_with_id(entry.type_id) if self._dtype is None else None
         self._packed = self._map(header, entry.offset) if self.is_known else None
 
     def __repr__(self) -> str:
@@ -46,6 +47,10 @@ class Tensor:
     def is_known(self) -> bool:
         """False for a type id that qgen has no format for. Such a tensor is refused when it is used."""
         return self._format is not None or self._dtype is not None
+
+    @property
+    def holds_floats(self) -> bool:
+        return self._format is not None or (self._dtype is not None and self._dtype.kind != "i")
 
     @property
     def type_name(self) -> str:
@@ -69,9 +74,12 @@ class Tensor:
 
     def dequantize(self) -> Array:
         """The values as float32."""
-        if self.format:
-            return self.format.dequantize(self.packed)
-        return self.packed.view(np.dtype(self._dtype)).astype(np.float32)
+        return self.rows().astype(np.float32, copy=not self.format).reshape(self.shape)
+
+    def rows(self, which: slice | Array = slice(None)) -> Array:
+        """Some rows of all its matrices: plain numbers as they are stored, and others as float32."""
+        packed = self.packed.reshape(math.prod(self.shape[:-1]), self.packed.shape[-1])[which]
+        return self.format.dequantize(packed) if self.format else packed.view(np.dtype(self._dtype))
 
     def _refusal(self) -> Error:
         return Error(f"tensor {self.name} has the type id {self.type_id}, which qgen has no format for")
@@ -94,13 +102,18 @@ class GgufFile(Mapping[str, Tensor]):
 
     def __init__(self, parts: list[Header]) -> None:
         self.paths = [part.path for part in parts]
-        self.metadata = parts[0].metadata
+        self.metadata, self.alignment, self._first = parts[0].metadata, parts[0].alignment, parts[0]
+        own_formats = formats_in(self.paths[0], self.metadata)
         self._tensors: dict[str, Tensor] = {}
         for part in parts:
             for entry in part.tensors:
                 if entry.name in self._tensors:
                     raise Error(f"{part.path} is damaged: it has a second tensor called {entry.name}")
-                self._tensors[entry.name] = Tensor(part, entry)
+                self._tensors[entry.name] = Tensor(part, entry, own_formats)
+
+    def encoded_metadata(self) -> dict[str, bytes]:
+        """Each key with its value, as the file has them."""
+        return {key: self._first.data[span] for key, span in self._first.spans.items()}
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._tensors:

@@ -16,6 +16,8 @@ from qgen.codegen.errors import Error
 
 _MAX_DIMENSIONS = 8
 _MAX_NESTING = 8
+MAX_TENSORS, MAX_KEYS, MAX_ITEMS, MAX_BYTES = 1 << 17, 1 << 16, 1 << 22, 1 << 28  # the last two for a whole header
+_MAX_ALIGNMENT = 1 << 20
 _CODES: dict[int, str] = {
     GGUFValueType.UINT8: "B",
     GGUFValueType.INT8: "b",
@@ -43,6 +45,8 @@ class Header:
     path: Path
     data: mmap.mmap
     metadata: dict[str, Any]
+    spans: dict[str, slice]  # where each key and its value lie
+    alignment: int
     tensors: list[TensorEntry]
 
 
@@ -54,14 +58,20 @@ def read_header(path: Path) -> Header:
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
     cursor = _Cursor(path, data)
-    tensor_count, key_count = cursor.count(24, "tensors"), cursor.count(13, "metadata keys")
-    metadata = {cursor.string(): cursor.value(cursor.number("I")) for _ in range(key_count)}
+    tensor_count, key_count = cursor.count(24, "tensors", MAX_TENSORS), cursor.count(13, "metadata keys", MAX_KEYS)
+    metadata, spans = {}, {}
+    for _ in range(key_count):
+        begin, key = cursor.at, cursor.string()
+        metadata[key] = cursor.value(cursor.number("I"))
+        spans[key] = slice(begin, cursor.at)
     entries = [cursor.tensor() for _ in range(tensor_count)]
     alignment = metadata.get(Keys.General.ALIGNMENT, GGUF_DEFAULT_ALIGNMENT)
-    if not isinstance(alignment, int) or alignment.bit_count() != 1 or alignment < 0:
-        raise Error(f"{path} is damaged: its alignment, {alignment!r}, is not a power of two")
+    if not isinstance(alignment, int) or alignment.bit_count() != 1 or not 0 < alignment <= _MAX_ALIGNMENT:
+        raise Error(f"{path} is damaged: its alignment, {alignment!r:.40}, is not a power of two up to 2^20")
     start = cursor.at + -cursor.at % alignment
-    return Header(path, data, metadata, [entry._replace(offset=start + entry.offset) for entry in entries])
+    return Header(
+        path, data, metadata, spans, alignment, [entry._replace(offset=start + entry.offset) for entry in entries]
+    )
 
 
 def _check_start(path: Path, start: bytes) -> None:
@@ -79,7 +89,7 @@ def _check_start(path: Path, start: bytes) -> None:
 
 class _Cursor:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self.path, self.data, self.at = path, data, 8
+        self.path, self.data, self.at, self.items = path, data, 8, 0
 
     def numbers(self, code: str, count: int) -> tuple[Any, ...]:
         try:
@@ -92,15 +102,18 @@ class _Cursor:
     def number(self, code: str) -> Any:
         return self.numbers(code, 1)[0]
 
-    def count(self, least_bytes: int, what: str) -> int:
+    def count(self, least_bytes: int, what: str, most: int) -> int:
         """A count of things that each take at least so many bytes, and so must fit in the file."""
         count: int = self.number("Q")
         if count * least_bytes > len(self.data) - self.at:
             raise Error(f"{self.path} is cut off or damaged: it has {len(self.data)} bytes, but claims {count} {what}")
+        if count > most or self.at + count * least_bytes > MAX_BYTES:
+            limits = f"{MAX_TENSORS} tensors, {MAX_KEYS} keys, {MAX_ITEMS} items of arrays and {MAX_BYTES} bytes"
+            raise Error(f"{self.path} claims {count} {what}; a header has at most {limits}")
         return count
 
     def string(self) -> str:
-        raw: bytes = self.numbers("s", self.count(1, "bytes in one string"))[0]
+        raw: bytes = self.numbers("s", self.count(1, "bytes in one string", MAX_BYTES))[0]
         return raw.decode(errors="replace")
 
     def value(self, kind: int, depth: int = 0) -> Any:
@@ -110,7 +123,8 @@ class _Cursor:
             return self.string()
         if kind != GGUFValueType.ARRAY or depth == _MAX_NESTING:
             raise Error(f"{self.path} is damaged: a metadata value has an unknown type or is nested too deeply")
-        item_kind, count = self.number("I"), self.count(1, "items in one array")
+        item_kind, count = self.number("I"), self.count(1, "items in one array", MAX_ITEMS - self.items)
+        self.items += count
         if item_kind in _CODES:
             return list(self.numbers(_CODES[item_kind], count))
         return [self.value(item_kind, depth + 1) for _ in range(count)]

@@ -75,7 +75,7 @@ def embedding(ids: ArrayT, weights: Weights, *, dtype: Any = "float32", stream: 
     kind, device, name = kind_of(ids), weights.device, type_name(dtype)
     with device:
         handle = kind.stream(device, stream)
-        pointer, layout, _owner = kind.view(_checked_ids(ids, 0, weights.rows, "row"), device)
+        pointer, layout, _owner = kind.view(checked_ids(ids, 0, weights.rows, "row"), device)
         launcher = _look_up_launcher(device, weights.decoder, weights.shape, layout, name)
         result, y = kind.empty(ids, (*layout.shape, weights.columns), name, device)
         if launcher:
@@ -106,7 +106,7 @@ def _multiply(
     pointer, layout, _owner = kind.view(x, device)
     pointers, layouts = _NO_POINTERS, _NO_LAYOUTS
     if ids is not None or bias is not None or gate_bias is not None:
-        others = {"ids": _checked_ids(ids, -1, weights.shape[0], "expert"), "bias": bias, "gate_bias": gate_bias}
+        others = {"ids": checked_ids(ids, -1, weights.shape[0], "expert"), "bias": bias, "gate_bias": gate_bias}
         pointers, layouts, _owners = zip(*[_view(kind, device, *other) for other in others.items()], strict=True)
     gating = activation if gate else None
     launcher, shape = _launcher(device, weights.decoder, weights.shape, gating, invariant, layout, *layouts)
@@ -141,7 +141,7 @@ def _check_gate(gate: object, weights: Weights, activation: str) -> None:
         raise Error(f"unknown activation {activation!r}; there are {', '.join(ACTIVATIONS)}")
 
 
-def _checked_ids(ids: Any, lowest: int, count: int, what: str) -> Any:
+def checked_ids(ids: Any, lowest: int, count: int, what: str) -> Any:
     """Ids on the host can be checked without waiting for the GPU."""
     if not isinstance(ids, np.ndarray) or ids.dtype.kind not in "iu":
         return ids

@@ -46,7 +46,9 @@ class _Writer:
             if bits == 8:
                 return (code if signed else f"{code} - 128"), False
             shifts = ["", f" - {1 << bits - 1}"] if not signed and not has_signs else ["", " + 1"][: 1 + (bits < 7)]
-            level = code + rng.choice(shifts) if bits > 5 else f"{rng.choice([1, 1, 2, 3, -1])}*{code}{rng.choice(shifts)}"
+            level = (
+                code + rng.choice(shifts) if bits > 5 else f"{rng.choice([1, 1, 2, 3, -1])}*{code}{rng.choice(shifts)}"
+            )
             if bits > 5:
                 return level, has_signs
         elif kind == "trit":
@@ -67,7 +69,9 @@ class _Writer:
             level = f"t[{self.field('code', f'u{bits}', width)}]"
         if rng.random() < 0.4:
             per = rng.choice([n for n in (2, 4, 8, 16, *self.groups) if n > width] + ["row"])
-            level += f" {rng.choice('+-')} {rng.randint(1, 4)}*{self.field('shift', rng.choice(['u1', 'u1', 'u2']), per)}"
+            level += (
+                f" {rng.choice('+-')} {rng.randint(1, 4)}*{self.field('shift', rng.choice(['u1', 'u1', 'u2']), per)}"
+            )
         return level, has_signs
 
     def signs(self):
@@ -99,7 +103,9 @@ class _Writer:
         if kind == "zero point" and "d" in self.fields:
             return f"d * ({self.field('z', 'u4', self.fine())} - 8)"
         if kind == "steps":
-            return f"-{self.field('m', 'f16', self.coarse())} * {self.field('z', rng.choice(['u6', 'i4']), self.fine())}"
+            return (
+                f"-{self.field('m', 'f16', self.coarse())} * {self.field('z', rng.choice(['u6', 'i4']), self.fine())}"
+            )
         return self.field("m", rng.choice(["f16", "f32"]), rng.choice([self.fine(), "row"]))
 
     def layout(self):

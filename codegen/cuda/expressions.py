@@ -50,6 +50,7 @@ class Emitter:
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
         self.arrays: dict[str, list[int]] = {}  # the tables that the emitted code reads from global memory
+        self._widths: dict[Expr, int] = {}
 
     def as_float(self, expr: Expr) -> str:
         if not expr.names():
@@ -69,7 +70,7 @@ class Emitter:
     def low_bits(self, expr: Expr, bits: int = 32) -> str:
         kind = f"uint{bits}_t"
         if not expr.names():
-            value = int(self._values(expr)) % (1 << bits)
+            value = int(self.spec.evaluate(expr, {})) % (1 << bits)
             return (f"{value:#x}" if value > 9999 else str(value)) + ("u" if bits == 32 else "ull")
         first = expr.args[0] if expr.args else expr
         match expr.op:
@@ -94,12 +95,16 @@ class Emitter:
         return f"({self.low_bits(first, bits)} {SYMBOLS[expr.op]} {self.low_bits(expr.args[1], bits)})"
 
     def _exact(self, expr: Expr) -> str:
-        values = self._values(expr)
-        bits = 32 if values.min() > -(1 << 31) and values.max() < 1 << 31 else 64
-        return f"int{bits}_t({self.low_bits(expr, bits)})"
+        if expr not in self._widths:
+            self._measure(expr, every_value(self.spec.fields_of(expr)))
+        return f"int{self._widths[expr]}_t({self.low_bits(expr, self._widths[expr])})"
 
-    def _values(self, expr: Expr) -> Array:
-        return self.spec.evaluate(expr, every_value(self.spec.fields_of(expr)))
+    def _measure(self, expr: Expr, values: dict[str, Array]) -> Array:
+        """Notes the bits that each part needs, in one pass over all values of the fields."""
+        args = {f"#{n}": self._measure(arg, values) for n, arg in enumerate(expr.args)}
+        result = self.spec.evaluate(replace(expr, args=tuple(Expr("name", name=name) for name in args)), values | args)
+        self._widths[expr] = 32 if result.min() > -(1 << 31) and result.max() < 1 << 31 else 64
+        return result
 
     def _look_up(self, name: str, index: str) -> str:
         values = self.spec.tables[name].values[:, 0]

@@ -15,8 +15,7 @@ from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.fields import Field, total_bits
 from qgen.codegen.language.spec import Signs, Spec
 
-MAX_SHARED_TABLE = 32 << 10  # bytes
-MAX_NIBBLE_TABLE = 16 << 10
+MAX_NIBBLE_TABLE = 16 << 10  # bytes
 
 
 @dataclass
@@ -99,7 +98,7 @@ def _computed(spec: Spec, tile: TileBuilder, emitter: Emitter) -> Strategy | Non
     book = spec.codebook
     levels = [inline_formulas(spec, spec.level, column) for column in range(book.width)]
     stored = [spec.tables[node.name].values for node in levels[0].walk() if node.op == "lookup"]
-    if book.levels.size <= MAX_SHARED_TABLE or any(table.shape[1] > 1 for table in stored):
+    if book.levels.size <= _table_room(spec) or any(table.shape[1] > 1 for table in stored):
         return None
     fields = spec.fields_of(spec.level)
     operands = {
@@ -113,7 +112,7 @@ def _computed(spec: Spec, tile: TileBuilder, emitter: Emitter) -> Strategy | Non
 def _byte_table(spec: Spec, tile: TileBuilder) -> Strategy:
     """Any codebook: its bytes, looked up one code at a time."""
     book, multiplier = spec.codebook, _widest_multiplier(spec)
-    shared = book.levels.size <= MAX_SHARED_TABLE
+    shared = book.levels.size <= _table_room(spec)
     title = f"byte table in {'shared' if shared else 'global'} memory"
     table = hex_words((book.levels.astype(int) * multiplier).astype(np.int8))
     strategy = Strategy("byte_table", title, multiplier, {}, table=table, table_is_shared=shared)
@@ -129,7 +128,7 @@ def _byte_table(spec: Spec, tile: TileBuilder) -> Strategy:
 def _with_entries(spec: Spec, tile: TileBuilder, entry_bytes: int, strategy: Strategy) -> Strategy:
     """Claims the codes that index the table. From a code in a byte of its own, one instruction makes an address."""
     book, bits = spec.codebook, total_bits(spec.codebook.code_fields)
-    copies = min(32, MAX_SHARED_TABLE // (4 * len(strategy.table)))
+    copies = min(32, _table_room(spec) // (4 * len(strategy.table)))
     if entry_bytes == 4 and copies >= 16 and len(strategy.table) > 32:  # fewer copies prevent few conflicts
         strategy.copies = copies
     strategy.constants["stride"] = entry_bytes * strategy.copies
@@ -159,6 +158,11 @@ def _with_palette(spec: Spec, tile: TileBuilder, palette: Array, strategy: Strat
     if spec.codebook.variant_fields:
         strategy.operands["variant"] = _numbers(tile, spec.codebook.variant_fields, 8)
     return strategy
+
+
+def _table_room(spec: Spec) -> int:
+    """The bytes of shared memory that leave room for the tiles on every GPU."""
+    return 32 << 10 if spec.gpu_bits <= 9 else 16 << 10
 
 
 def _variant_is_per_unit(spec: Spec) -> bool:

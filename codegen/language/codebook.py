@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qgen.codegen.language import limits
 from qgen.codegen.language.expressions import Array, Expr, Mistake, evaluate
 from qgen.codegen.language.fields import Field, every_value, split_joined, total_bits
 from qgen.codegen.language.tables import WIDTHS, Table, arrays
-
-MAX_BITS = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,8 +38,8 @@ def enumerate_levels(level: Expr, fields: Mapping[str, Field], tables: Mapping[s
     width = min((field.per for field in used if field.per), default=0)
     if width not in WIDTHS:
         raise Mistake(level.at, "the finest field of `level` must be per 1, 2, 4 or 8 weights")
-    if total_bits(used) > MAX_BITS:
-        raise Mistake(level.at, f"the fields of `level` have {total_bits(used)} bits; the limit is {MAX_BITS}")
+    if total_bits(used) > (most := min(limits.ENUMERATED_BITS, (limits.VALUES // width).bit_length() - 1)):
+        raise Mistake(level.at, f"the fields of `level` have {total_bits(used)} bits; the limit is {most}")
     for field in used:
         if field.per and field.per % width:
             raise Mistake(field.at, f"{field.name} changes within a code: per {field.per} is no multiple of {width}")

@@ -1,26 +1,36 @@
 """Checks a spec's statements against each other and builds the `Spec`."""
 
+from collections.abc import Sized
 from itertools import takewhile
 
 from qgen.codegen.errors import Error
-from qgen.codegen.language.codebook import MAX_BITS, enumerate_levels
+from qgen.codegen.language import limits
+from qgen.codegen.language.codebook import enumerate_levels
 from qgen.codegen.language.expressions import Expr, Mistake, Position, evaluate, is_float
 from qgen.codegen.language.fields import NAMED_TYPE_BITS, Field, every_value, total_bits
-from qgen.codegen.language.spec import Signs, Spec
+from qgen.codegen.language.spec import Signs, Source, Spec
 from qgen.codegen.language.storage import Storage, store_as_placed, store_in_order
 from qgen.codegen.language.syntax import Statement, parse, position
 from qgen.codegen.language.tables import FileReader, Table, arrays, check_names, read_table
 
 SMALLEST_GROUP = 16
-MAX_BLOCK = 1024
-MAX_NAME = 64
 _KEYWORDS = ("format", "id", "block", "table", "field", "scale", "offset", "level", "signs", "layout")
 
 
 def read_spec(text: str, origin: str, read_file: FileReader) -> Spec:
     """`origin` names the text in errors. `read_file` gives the text of a table's file."""
+    files: dict[str, str] = {}
+
+    def read_once(name: str) -> str:
+        files[name] = files[name] if name in files else read_file(name)
+        if sum(map(len, files.values())) > limits.TABLE_CHARACTERS:
+            raise ValueError(f"a spec's table files hold at most {limits.TABLE_CHARACTERS} characters")
+        return files[name]
+
+    if len(text) > limits.SPEC_CHARACTERS:
+        raise Error(f"{origin}:1:1: a spec has at most {limits.SPEC_CHARACTERS} characters")
     try:
-        return _Reader(parse(text), read_file).spec(_opening_comment(text))
+        return _Reader(parse(text), read_once).spec(_opening_comment(text), Source(text, tuple(files.items())))
     except Mistake as mistake:
         line, column = mistake.at
         shown = [*text.split("\n"), ""][line - 1].replace("\t", " ")
@@ -58,10 +68,8 @@ class _Reader:
                 self.tables[self._new_name(statement)] = read_table(statement, self.tables, read_file)
         self.floats = frozenset(name for name, field in self.fields.items() if field.is_float)
 
-    def spec(self, description: str) -> Spec:
+    def spec(self, description: str, source: Source) -> Spec:
         name = self.single["format"].parts[1]
-        if len(name) > MAX_NAME:
-            raise Mistake(position(name), f"a format's name has at most {MAX_NAME} characters")
         scale, level, signs = self._group_value("scale"), self._level(), self._signs()
         offset = self._group_value("offset") if "offset" in self.single else None
         used = scale.names() | level.names() | (offset.names() if offset else set())
@@ -70,7 +78,7 @@ class _Reader:
                 raise Mistake(field.at, f"field {field.name} is never used")
         if signs and signs.field.name in used:
             raise Mistake(self.single["signs"].at, f"{signs.field.name} holds signs, so no expression can use it")
-        return Spec(
+        spec = Spec(
             name=str(name),
             description=description,
             id=int(self.single["id"].parts[1]) if "id" in self.single else None,
@@ -84,12 +92,17 @@ class _Reader:
             codebook=enumerate_levels(level, self.fields, self.tables, signed=signs is not None),
             header=store_in_order([field for field in self.fields.values() if not field.per], self.block),
             storage=self._storage(),
+            source=source,
         )
+        if spec.gpu_bits > limits.GPU_BITS:
+            cause = f"a weight would take {spec.gpu_bits:.3g} bits on the GPU; the limit is {limits.GPU_BITS}"
+            raise Mistake(self.single["format"].at, cause)
+        return spec
 
     def _block(self) -> int:
         token = self.single["block"].parts[1]
-        if int(token) % SMALLEST_GROUP or not 0 < int(token) <= MAX_BLOCK:
-            cause = f"a block is a multiple of {SMALLEST_GROUP} weights, up to {MAX_BLOCK}, not {token}"
+        if int(token) % SMALLEST_GROUP or not 0 < int(token) <= limits.BLOCK_WEIGHTS:
+            cause = f"a block is a multiple of {SMALLEST_GROUP} weights, up to {limits.BLOCK_WEIGHTS}, not {token}"
             raise Mistake(position(token), cause)
         return int(token)
 
@@ -97,6 +110,12 @@ class _Reader:
         name = str(statement.parts[0])
         if name in self.fields or name in self.tables:
             raise Mistake(statement.at, f"{name} is declared twice")
+        known: Sized
+        kind, known, most = "fields", self.fields, limits.FIELDS
+        if statement.kind != "field":
+            kind, known, most = "tables", self.tables, limits.TABLES
+        if len(known) == most:
+            raise Mistake(statement.at, f"a spec has at most {most} {kind}")
         if name in _KEYWORDS:
             raise Mistake(statement.at, f"`{name}` is a keyword; choose another name")
         return name
@@ -127,8 +146,10 @@ class _Reader:
                 self._try_every_value(arg)
             return
         fields = [self.fields[name] for name in sorted(expr.names())]
-        if total_bits(fields) > MAX_BITS:
-            raise Mistake(expr.at, f"the fields of `{expr}` have {total_bits(fields)} bits; the limit is {MAX_BITS}")
+        if total_bits(fields) > limits.ENUMERATED_BITS:
+            raise Mistake(
+                expr.at, f"the fields of `{expr}` have {total_bits(fields)} bits; the limit is {limits.ENUMERATED_BITS}"
+            )
         evaluate(expr, every_value(fields), arrays(self.tables))
 
     def _level(self) -> Expr:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from qgen.codegen.errors import Error
 from qgen.codegen.language.codebook import Codebook
@@ -10,6 +11,13 @@ from qgen.codegen.language.expressions import Array, Expr, evaluate
 from qgen.codegen.language.fields import Field
 from qgen.codegen.language.storage import Storage
 from qgen.codegen.language.tables import Table, arrays
+
+
+class Source(NamedTuple):
+    """All that a format is read from."""
+
+    text: str
+    tables: tuple[tuple[str, str], ...]  # each table file's name in the spec, and its text
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,7 @@ class Spec:
     codebook: Codebook
     header: Storage
     storage: Storage
+    source: Source
 
     def __repr__(self) -> str:
         return f"<format {self.name}>"
@@ -45,6 +54,11 @@ class Spec:
     def bits_per_weight(self) -> float:
         """Without the row's header."""
         return 8 * self.storage.size / self.block
+
+    @property
+    def gpu_bits(self) -> float:
+        """About the bits that a weight takes in a tile, where a field's values must repeat in step with 256 columns."""
+        return sum(field.bits / math.gcd(field.per or 0, 256) for field in self.fields.values())
 
     @property
     def float_names(self) -> frozenset[str]:

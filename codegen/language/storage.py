@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qgen.codegen.language import limits
 from qgen.codegen.language.expressions import Array, Expr, Mistake, Position
 from qgen.codegen.language.fields import Field
 from qgen.codegen.language.syntax import Statement, position
 from qgen.codegen.language.tables import Table, evaluate_integers
 
 TRITS_PER_BYTE = 5
-MAX_BYTES = 1 << 14
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,8 +71,8 @@ def store_as_placed(
     fields: Sequence[Field], block: int, layout: Statement, places: Sequence[Statement], tables: Mapping[str, Table]
 ) -> Storage:
     size = int(layout.parts[1])
-    if not 1 <= size <= MAX_BYTES:
-        raise Mistake(position(layout.parts[1]), f"a block takes 1 to {MAX_BYTES} bytes, not {size}")
+    if not 1 <= size <= limits.BLOCK_BYTES:
+        raise Mistake(position(layout.parts[1]), f"a block takes 1 to {limits.BLOCK_BYTES} bytes, not {size}")
     claims, by_name = _Claims(fields, block, size), {field.name: field for field in fields}
     for place in places:
         name, index, *pieces = place.parts

@@ -7,9 +7,8 @@ from typing import Any
 
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
 
+from qgen.codegen.language import limits
 from qgen.codegen.language.expressions import FUNCTIONS, Expr, Mistake, Position
-
-MAX_DEPTH = 48
 
 _TERMINALS = {
     "_NL": "the end of the line",
@@ -63,10 +62,12 @@ def _unexpected(found: str, terminals: set[str]) -> str:
 
 def _convert(node: Any, depth: int) -> Any:
     if not isinstance(node, Tree):
+        if node is not None and node.type == "NAME" and len(node) > limits.NAME_CHARACTERS:
+            raise Mistake(position(node), f"a name has at most {limits.NAME_CHARACTERS} characters")
         return node
-    if depth > MAX_DEPTH:
+    if depth > limits.DEPTH:
         token = next(child for tree in node.iter_subtrees() for child in tree.children if isinstance(child, Token))
-        raise Mistake(position(token), f"the expression is more than {MAX_DEPTH} operations deep")
+        raise Mistake(position(token), f"the expression is more than {limits.DEPTH} operations deep")
     kind, parts = str(node.data).rstrip("_"), tuple(_convert(child, depth + 1) for child in node.children)
     match kind:
         case "number":

@@ -1,14 +1,15 @@
 """Tables of integers: listed in the spec, read from a file or computed."""
 
+import io
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from qgen.codegen.language import limits
 from qgen.codegen.language.expressions import Array, Expr, Mistake, evaluate, is_float
 from qgen.codegen.language.syntax import Statement, position
 
-MAX_ENTRIES = 1 << 20
 WIDTHS = (1, 2, 4, 8)
 
 FileReader = Callable[[str], str]
@@ -43,12 +44,12 @@ def read_table(statement: Statement, earlier: Mapping[str, Table], read_file: Fi
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
             raise Mistake(position(parts[0]), f"cannot read {parts[0]}: {cause}") from None
-        _check_shape(statement, *table.values.shape)
+        _check_shape(statement, earlier, *table.values.shape)
         return table
     entry, entries, column, width, expr = parts
     if entry == column:
         raise Mistake(position(column), f"both indices of table {name} are called {entry}")
-    _check_shape(statement, int(entries), int(width))
+    _check_shape(statement, earlier, int(entries), int(width))
     indices = {str(entry): np.arange(int(entries))[:, None], str(column): np.arange(int(width))[None, :]}
     values = np.broadcast_to(evaluate_integers(expr, indices, earlier), (int(entries), int(width)))
     return Table(values, Formula(str(entry), str(column), expr))
@@ -64,6 +65,17 @@ def check_names(expr: Expr, names: Mapping[str, object], tables: Mapping[str, Ta
             raise Mistake(node.at, f"unknown table {node.name}")
         if node.op == "lookup" and not grids and tables[node.name].values.shape[1] > 1:
             raise Mistake(node.at, f"table {node.name} has several values an entry, so only `level` can use it")
+    if _operations(expr, tables, {}) > limits.OPERATIONS:
+        cause = f"with its tables' formulas, the expression has more than {limits.OPERATIONS} operations"
+        raise Mistake(expr.at, cause)
+
+
+def _operations(expr: Expr, tables: Mapping[str, Table], sizes: Mapping[str, int]) -> int:
+    """Its size with formulas written into it. `sizes` are those of what its names stand for."""
+    args = [_operations(arg, tables, sizes) for arg in expr.args]
+    if expr.op == "lookup" and (formula := tables[expr.name].formula):
+        return args[0] + _operations(formula.expr, tables, {formula.entry: args[0]})
+    return sum(args) + (sizes.get(expr.name, 1) if expr.op == "name" else 1)
 
 
 def evaluate_integers(expr: Expr, variables: Mapping[str, Array], tables: Mapping[str, Table]) -> Array:
@@ -73,18 +85,23 @@ def evaluate_integers(expr: Expr, variables: Mapping[str, Array], tables: Mappin
     return evaluate(expr, variables, arrays(tables))
 
 
-def _check_shape(statement: Statement, entries: int, width: int) -> None:
-    if not 1 <= entries <= MAX_ENTRIES:
-        raise Mistake(statement.at, f"a table has 1 to {MAX_ENTRIES} entries, not {entries}")
+def _check_shape(statement: Statement, earlier: Mapping[str, Table], entries: int, width: int) -> None:
+    if not entries or entries * width + sum(table.values.size for table in earlier.values()) > limits.VALUES:
+        cause = f"a table needs an entry, and all tables hold at most {limits.VALUES} values, not {entries} x {width}"
+        raise Mistake(statement.at, cause)
     if width not in WIDTHS:
         raise Mistake(statement.at, f"a table has 1, 2, 4 or 8 values an entry, not {width}")
 
 
 def _parse_rows(text: str) -> Array:
     rows: list[list[int]] = []
-    for number, line in enumerate(text.splitlines(), 1):
-        if not (words := line.partition("#")[0].replace(",", " ").split()):
+    for number, line in enumerate(io.StringIO(text), 1):
+        if not (words := line.partition("#")[0].replace(",", " ").split(maxsplit=max(WIDTHS))):
             continue
+        if len(words) > max(WIDTHS) or len(words) * len(rows) > limits.VALUES:
+            raise ValueError(
+                f"line {number} passes the limit of {max(WIDTHS)} values an entry, or of {limits.VALUES} in all"
+            )
         try:
             rows.append([int(np.int64(word)) for word in words])
         except (ValueError, OverflowError):

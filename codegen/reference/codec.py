@@ -14,17 +14,16 @@ from qgen.codegen.reference.records import gather, scatter
 _CHUNK_WEIGHTS = 1 << 20
 
 
-def as_rows(spec: Spec, packed: Array) -> tuple[Array, int]:
-    """Checks a packed tensor; returns it as [rows, row_bytes], and its number of columns."""
+def columns_of(spec: Spec, packed: Array) -> int:
+    """Checks a packed tensor."""
     if not isinstance(packed, np.ndarray) or packed.dtype != np.uint8 or packed.ndim == 0:
         found = f"{packed.dtype} {list(packed.shape)}" if isinstance(packed, np.ndarray) else type(packed).__name__
         raise Error(f"packed weights are a NumPy uint8 array [..., rows, row_bytes], not {found}")
-    columns = spec.columns(packed.shape[-1])
-    return packed.reshape(-1, packed.shape[-1]), columns
+    return spec.columns(packed.shape[-1])
 
 
 def unpack(spec: Spec, packed: Array) -> dict[str, Array]:
-    rows, columns = as_rows(spec, packed)
+    columns, rows = columns_of(spec, packed), packed.reshape(-1, packed.shape[-1])
     raws = gather(spec.header, rows[:, : spec.header.size])
     raws |= gather(spec.storage, rows[:, spec.header.size :].reshape(-1, spec.storage.size))
     return {name: raws[name].reshape(*packed.shape[:-1], count(field, columns)) for name, field in spec.fields.items()}
@@ -53,7 +52,7 @@ def pack_nearest(spec: Spec, raws: Mapping[str, Array]) -> Array:
 
 
 def dequantize(spec: Spec, packed: Array) -> Array:
-    rows, columns = as_rows(spec, packed)
+    columns, rows = columns_of(spec, packed), packed.reshape(-1, packed.shape[-1])
     weights = np.empty((len(rows), columns), np.float32)
     step = max(1, _CHUNK_WEIGHTS // columns)
     for start in range(0, len(rows), step):

@@ -48,19 +48,28 @@ class Factor:
     def ends(self) -> list[float]:
         """The values furthest from 0, on each side that has any."""
         ends = [end for end in (max(self.highest, 0), min(self.lowest, 0)) if end] or [1.0]
-        return sorted((math.copysign(min(abs(e), _FLOAT_REACH), e) if self.is_float else e for e in ends), key=lambda e: -abs(e))
+        return sorted(
+            (math.copysign(min(abs(e), _FLOAT_REACH), e) if self.is_float else e for e in ends), key=lambda e: -abs(e)
+        )
 
     def weights(self, columns: int) -> int:
         """How many share one choice."""
         return math.lcm(*(field.per or columns for field in self.fields))
 
     def nearest(self, targets: Any) -> Any:
-        return self._xp.searchsorted(self._middles, targets) if len(self._middles) else self._xp.zeros(len(targets), np.intp)
+        return (
+            self._xp.searchsorted(self._middles, targets)
+            if len(self._middles)
+            else self._xp.zeros(len(targets), np.intp)
+        )
 
     def raws(self, indices: Any, columns: int) -> Iterator[tuple[str, Any]]:
         for field in self.fields:
             copies = self.weights(columns) // (field.per or columns)
-            yield field.name, self._raws[field.name].take(indices).repeat(copies).reshape(-1, columns // (field.per or columns))
+            yield (
+                field.name,
+                self._raws[field.name].take(indices).repeat(copies).reshape(-1, columns // (field.per or columns)),
+            )
 
 
 class Ladder:
@@ -98,7 +107,10 @@ class Ladder:
         value = self._xp.full(groups, self._constant, np.float32)
         for part in self._given:
             names = part.names() - set(self.pinned)
-            spread = {name: to_host(raws[name]).ravel().repeat((self._spec.fields[name].per or columns) // group) for name in names}
+            spread = {
+                name: to_host(raws[name]).ravel().repeat((self._spec.fields[name].per or columns) // group)
+                for name in names
+            }
             value = value * self._xp.asarray(_evaluate(self._spec, part, {**self.pinned, **spread}), np.float32)
         return value
 
@@ -109,7 +121,9 @@ class Ladder:
         return given
 
     def raws(self, choice: Choice, columns: int) -> dict[str, Any]:
-        return dict(item for factor, indices in zip(self.factors, choice, strict=True) for item in factor.raws(indices, columns))
+        return dict(
+            item for factor, indices in zip(self.factors, choice, strict=True) for item in factor.raws(indices, columns)
+        )
 
     def check_range(self, targets: Any) -> bool:
         most = abs(self._constant) * math.prod(max(-factor.lowest, factor.highest) for factor in self.factors)
@@ -121,7 +135,9 @@ class Ladder:
         for rank, factor in enumerate(self.factors):
             span, finer = factor.weights(columns) // group, self.factors[rank + 1 :]
             if not finer:
-                return self.refit([*choice, self._xp.zeros(len(targets) // span, np.intp)], rank, targets, curvatures, given)
+                return self.refit(
+                    [*choice, self._xp.zeros(len(targets) // span, np.intp)], rank, targets, curvatures, given
+                )
             rest = divide(self._xp, targets, self.value(choice, given))
             choice.append(self._cover(factor, finer, rest.reshape(-1, span), curvatures.reshape(-1, span)))
         return choice
@@ -133,7 +149,9 @@ class Ladder:
             if factor is not self.factors[rank]:
                 given = given * factor.values.take(indices).repeat(len(given) // len(indices))
         pull = curvatures * given.astype(np.float64)
-        best = divide(xp, (pull * targets).reshape(count, -1).sum(axis=1), (pull * given).reshape(count, -1).sum(axis=1))
+        best = divide(
+            xp, (pull * targets).reshape(count, -1).sum(axis=1), (pull * given).reshape(count, -1).sum(axis=1)
+        )
         return [*choice[:rank], self.factors[rank].nearest(best.astype(np.float32)), *choice[rank + 1 :]]
 
     def stepped(self, choice: Choice, steps: int) -> Choice:
@@ -147,7 +165,9 @@ class Ladder:
         between = math.prod(other.ends[0] for other in finer[:-1])
         if len(last.ends) > 1 and len(factor.ends) == 1:
             peaks = abs(peaks) * math.copysign(1, factor.ends[0] * last.ends[0] * between)
-        options = [factor.nearest(peaks * np.float32(gain / (end * between))) for end, gain in product(last.ends, _GAINS)]
+        options = [
+            factor.nearest(peaks * np.float32(gain / (end * between))) for end, gain in product(last.ends, _GAINS)
+        ]
         larger = (options[0] + (1 if factor.ends[0] > 0 else -1)).clip(0, len(factor.values) - 1)
         if any(other.is_float for other in finer):  # which makes up for any value but 0
             return xp.where(factor.values.take(options[0]) == 0, larger, options[0])
@@ -155,7 +175,9 @@ class Ladder:
         sizes, errors = xp.where(peaks == 0, np.float32(1), peaks)[:, None], []
         for indices in options:
             shared = factor.values.take(indices)[:, None] * np.float32(between)
-            reached = shared * last.values.take(last.nearest(divide(xp, targets, shared).ravel())).reshape(targets.shape)
+            reached = shared * last.values.take(last.nearest(divide(xp, targets, shared).ravel())).reshape(
+                targets.shape
+            )
             errors.append((curvatures * ((reached - targets) / sizes) ** 2).sum(axis=1))
         best = xp.nan_to_num(xp.stack(errors), nan=np.inf).argmin(axis=0)
         return xp.take_along_axis(xp.stack(options), best[None], axis=0)[0]
@@ -178,7 +200,7 @@ def _factors(spec: Spec, expr: Expr) -> Iterator[Expr]:
 
 
 def _merged(spec: Spec, parts: list[Expr], pinned: frozenset[str]) -> list[Expr]:
-    """Multiplies the parts that must be chosen together: those that share a field, and integers that are shared alike."""
+    """Joins the parts that must be chosen together: those that share a field, and integers with the same `per`."""
 
     def keys(part: Expr) -> set[object]:
         fields = [field for field in spec.fields_of(part) if field.name not in pinned]

@@ -77,7 +77,9 @@ class GridMatcher:
         parts = [part.reshape(shape).transpose(0, 2, 1) for part in (weights * targets, weights)]
         queries = xp.concatenate(parts, axis=2).reshape(-1, 2 * self._width)
         step = max(1, self._scores_at_once // self._terms.shape[1])
-        best = xp.concatenate([(queries[at : at + step] @ self._terms).argmin(axis=1) for at in range(0, len(queries), step)])
+        best = xp.concatenate(
+            [(queries[at : at + step] @ self._terms).argmin(axis=1) for at in range(0, len(queries), step)]
+        )
         return (best if self._members is None else self._within(best, queries, self._members)).reshape(-1, shape[2])
 
     def levels(self, cells: Any) -> Any:

@@ -14,6 +14,7 @@ from qgen.codegen.reference.search import Search
 
 _LEAST_IMPORTANCE = 1e-6  # of a group's largest, so that no weight is free to go anywhere
 import os
+
 POWER = float(os.environ.get("POWER", 0))
 
 

@@ -54,12 +54,17 @@ class Rounder:
         xp, book, signs = self._xp, self._spec.codebook, self._spec.signs
         targets, negative = self._without_signs(targets, weights)
         cells = [matcher.nearest(targets, weights) for matcher in self._matchers]
-        options = [matcher.codes.take(found).T.reshape(-1, columns // book.width) for matcher, found in zip(self._matchers, cells, strict=True)]
+        options = [
+            matcher.codes.take(found).T.reshape(-1, columns // book.width)
+            for matcher, found in zip(self._matchers, cells, strict=True)
+        ]
         codes, unit = options[0], math.lcm(book.width, *(field.per or columns for field in book.variant_fields))
         choice = xp.zeros((len(codes), columns // unit), np.intp)
         if len(options) > 1:
             misses = [matcher.levels(found) - targets for matcher, found in zip(self._matchers, cells, strict=True)]
-            errors = [(miss * miss * weights * importance).T.reshape(len(codes), -1, unit).sum(axis=2) for miss in misses]
+            errors = [
+                (miss * miss * weights * importance).T.reshape(len(codes), -1, unit).sum(axis=2) for miss in misses
+            ]
             choice = xp.stack(errors).argmin(axis=0)
             for index, option in enumerate(options):
                 codes = xp.where((choice == index).repeat(unit // book.width, axis=1), option, codes)
@@ -73,7 +78,7 @@ class Rounder:
                 costs = (weights * targets).T.reshape(-1, signs.field.bits + 1).T
                 bits ^= cheapest_of_odd(bits.reshape(-1, len(costs)).T, costs, len(costs)).T.reshape(bits.shape)
             runs = bits.reshape(len(codes), -1, signs.field.per)
-            raws[signs.field.name] = sum(runs[..., bit].astype(np.int32) << bit for bit in range(signs.field.bits))
+            raws[signs.field.name] = (runs[..., : signs.field.bits] << xp.arange(signs.field.bits)).sum(axis=2)
         return raws
 
     def _without_signs(self, targets: Any, weights: Any) -> tuple[Any, Any]:

@@ -40,7 +40,7 @@ def _parts(xp: Any, spec: Spec) -> _Parts:
 
 
 class _Fit(NamedTuple):
-    """For each group: a scale and an offset, the error with the nearest levels l, and weighted sums over the misses r."""
+    """For each group: a scale and an offset, their error, and weighted sums over the levels l and the misses r."""
 
     scale: Any
     offset: Any
@@ -78,12 +78,15 @@ class Search:
         return raws | (self.parts.offset.raws(offset, self.columns) if self.parts.offset else {})
 
     def _sparse_signs(self, values: Any) -> Any:
-        """For a block of zeros and a few values of one sign, that sign. Such a block gets no offset: zeros stay exact."""
+        """For a block of zeros and a few values of one sign, that sign. It gets no offset, so zeros stay exact."""
         if not self.parts.offset or 0 not in self.parts.rounder.values or self.group > self.spec.block:
             return self.xp.zeros(len(self.peaks), np.float32)
         blocks = values.reshape(-1, self.spec.block)
         above, below = (blocks > 0).sum(axis=1), (blocks < 0).sum(axis=1)
-        few, negatable = above + below <= self.spec.block // 16, self.parts.scale.can_negate_within(self.spec.block, self.columns)
+        few, negatable = (
+            above + below <= self.spec.block // 16,
+            self.parts.scale.can_negate_within(self.spec.block, self.columns),
+        )
         signs = (few & (below == 0)).astype(np.float32) - (few & (above == 0) & (below > 0) & negatable)
         return signs.repeat(self.spec.block // self.group)
 
@@ -143,7 +146,10 @@ class Search:
             else:
                 above, below = (highest, lowest) if sign > 0 else (-lowest, -highest)
                 for slack in SLACKS:
-                    up, down = (np.float32(1 / (abs(end) + max(slack * step, -abs(end) / 3))) * (end > 0) for end in (high or -1, -low or -1))
+                    up, down = (
+                        np.float32(1 / (abs(end) + max(slack * step, -abs(end) / 3))) * (end > 0)
+                        for end in (high or -1, -low or -1)
+                    )
                     yield sign * xp.maximum(above * up, -below * down).clip(0, None), zeros
         if self.parts.offset and not rounder.is_grid:
             end = max(high, low, key=abs) or 1

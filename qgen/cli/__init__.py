@@ -2,14 +2,16 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from qgen.cli import bench, build, check, show, tune
+from qgen.cli import bench, build, check, compare, quantize, run, show, tune
+from qgen.cli.terminal import printable
 from qgen.codegen.errors import Error
 
-_COMMANDS = (build, check, show, bench, tune)
+_COMMANDS = (build, check, show, bench, tune, quantize, compare, run)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -33,15 +35,18 @@ class _Version(argparse.Action):
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that unfinished files are removed
     try:
         arguments.run(arguments)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (Error, OSError) as error:
-        print(f"qgen: {error}", file=sys.stderr)
+        print(f"qgen: {printable(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("qgen: interrupted", file=sys.stderr)
         return 130
+    finally:
+        signal.signal(signal.SIGTERM, before)
     return 0

@@ -50,6 +50,12 @@ def shapes(text: str) -> list[tuple[int, int]]:
     return [(positive(rows), positive(columns)) for rows, columns in pairs]
 
 
+def cpu_or_cuda(text: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda or cuda:N")
+    return text
+
+
 def add_device(parser: argparse.ArgumentParser, choices: str = "cuda or cuda:N") -> None:
     parser.add_argument("--device", default="cuda", help=f"{choices} (default: cuda)")
     parser.add_argument("--arch", help="run the kernels of this architecture, such as sm_80; on a newer GPU, as PTX")

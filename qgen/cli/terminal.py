@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 from rich import box, progress
@@ -15,9 +17,16 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+def printable(text: object) -> str:
+    """With control characters spelt out, so that a stranger's file cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
+
+
 def say(text: object = "") -> None:
     width = None if sys.stdout.isatty() else 200  # a file or a pipe gets whole lines
-    Console(markup=False, highlight=False, emoji=False, width=width).print(text)
+    Console(markup=False, highlight=False, emoji=False, width=width).print(
+        text if isinstance(text, Table) else printable(text)
+    )
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], text: Sequence[int] = (0,)) -> None:
@@ -26,7 +35,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], text:
     for index, heading in enumerate(headings):
         table.add_column(heading, justify="left" if index in text else "right", overflow="fold")
     for row in rows:
-        table.add_row(*("".join(c if c.isprintable() else repr(c)[1:-1] for c in str(cell)) for cell in row))
+        table.add_row(*map(printable, row))
     say(table)
 
 
@@ -34,6 +43,14 @@ def tracked(items: Iterable[T], what: str, total: int | None = None) -> Iterable
     """The items, behind a progress bar on a terminal."""
     console = Console(stderr=True)
     return progress.track(items, what, total, console=console, transient=True, disable=not console.is_terminal)
+
+
+@contextmanager
+def progress_bar(what: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that advances it."""
+    console = Console(stderr=True)
+    with progress.Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        yield partial(bar.advance, bar.add_task(what, total=total))
 
 
 def in_parallel(work: Callable[[T], R], items: Sequence[T], what: str) -> Iterator[R]:

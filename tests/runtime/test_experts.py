@@ -40,7 +40,7 @@ def test_an_id_that_names_no_expert(tokens, bad, any_device, monkeypatch):
     if bad != -1:
         with pytest.raises(qgen.Error, match=f"the id {bad} names no expert: there are 4"):
             qgen.matmul_experts(x, weights, ids)
-        monkeypatch.setattr(operations, "_checked_ids", lambda ids, *_: ids)  # as for ids that are on the GPU
+        monkeypatch.setattr(operations, "checked_ids", lambda ids, *_: ids)  # as for ids that are on the GPU
     np.testing.assert_array_equal(qgen.matmul_experts(x, weights, ids, bias=bias), expected)
     assert not qgen.matmul_experts(x, weights, np.full_like(ids, -1)).any()
 

@@ -62,7 +62,7 @@ def test_an_id_that_names_no_row(bad, device, monkeypatch):
     weights, values = matrix("Q4_0", 45, 64, device)
     with pytest.raises(qgen.Error, match=f"the id {bad} names no row: there are 45"):
         qgen.embedding(np.array([3, bad]), weights)
-    monkeypatch.setattr(operations, "_checked_ids", lambda ids, *_: ids)  # as for ids that are on the GPU
+    monkeypatch.setattr(operations, "checked_ids", lambda ids, *_: ids)  # as for ids that are on the GPU
     np.testing.assert_array_equal(qgen.embedding(np.array([3, bad]), weights), [values[3], np.full(64, np.nan)])
 
 

@@ -173,7 +173,7 @@ def test_bad_arguments_are_refused():
         (lambda: qgen.matmul(x.tolist(), weights), "not list"),
         (lambda: qgen.matmul(x, weights.packed()), "must be a qgen.Weights"),
         (lambda: qgen.matmul(x, weights, stream=1), "is for PyCUDA arrays"),
-        (lambda: qgen.Weights("Q4_0", weights.packed(), "emulator"), "needs a format"),
+        (lambda: qgen.Weights("Q4_0", weights.packed(), "emulator"), "need a format"),
         (lambda: qgen.Weights(weights.format, weights.packed()[0], "emulator"), "at least one row"),
         (lambda: qgen.Weights(weights.format, weights.packed(), "cpu"), "unknown device 'cpu'"),
     ]:

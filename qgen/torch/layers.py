@@ -1,0 +1,114 @@
+"""Layers on packed weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qgen.codegen.errors import Error
+from qgen.torch import ops
+from qgen.torch.backends import ACTIVATIONS
+from qgen.torch.packed import Packed, StandIn
+
+
+def _checked(packed: object, dimensions: int) -> Packed:
+    if not isinstance(packed, Packed) or len(packed.shape) != dimensions:
+        raise Error(f"this layer takes a qgen.torch.Packed of {dimensions} dimensions, not {packed!r:.80}")
+    return packed
+
+
+class Linear(nn.Linear):
+    def __init__(self, packed: Packed, bias: Tensor | None = None) -> None:
+        nn.Module.__init__(self)
+        self.packed = _checked(packed, 2)
+        self.out_features, self.in_features = packed.shape
+        if bias is not None and bias.shape != (self.out_features,):
+            raise Error(f"the bias must have the shape [{self.out_features}], not {list(bias.shape)}")
+        if bias is not None and not isinstance(bias, nn.Parameter):
+            bias = nn.Parameter(bias.to(packed.like.device))
+        self.register_parameter("bias", bias)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return StandIn(self.packed)
+
+    def bias_for(self, x: Tensor) -> Tensor | None:
+        return None if self.bias is None else self.bias.to(x.dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return ops.product(input, *self.packed.operands(), self.bias_for(input), None)
+
+
+class Embedding(nn.Embedding):
+    """Its rows come in the dtype that its `Packed` was made with, or last moved to."""
+
+    def __init__(self, packed: Packed) -> None:
+        rows, columns = _checked(packed, 2).shape
+        nn.Module.__init__(self)
+        self.packed, self.num_embeddings, self.embedding_dim = packed, rows, columns
+        self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse = (
+            None,
+            None,
+            2,
+            False,
+            False,
+        )
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return StandIn(self.packed)
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows: Tensor = ops.embedding(input, *self.packed.operands(), self.packed.like.dtype)
+        return rows
+
+
+def _gated(
+    x: Tensor, ids: Tensor | None, gate: Packed, up: Packed, activation: str, biases: Any = (None, None)
+) -> Tensor:
+    """One launch, if the formats agree and no gradient would have it run again."""
+    if gate.format is up.format and not (torch.is_grad_enabled() and x.requires_grad):
+        y: Tensor = ops.gated(x, *up.operands(), biases[1], ids, gate.operands()[0], biases[0], activation)
+        return y
+    logits, factor = (ops.product(x, *w.operands(), bias, ids) for w, bias in zip((gate, up), biases, strict=True))
+    return ACTIVATIONS[activation](logits) * factor
+
+
+class Experts(nn.Module):
+    """A mixture of gated feed-forward experts, called as transformers calls its own."""
+
+    def __init__(self, gate: Packed, up: Packed, down: Packed, activation: str = "silu") -> None:
+        super().__init__()
+        self.gate, self.up, self.down = (_checked(packed, 3) for packed in (gate, up, down))
+        if gate.shape != up.shape or down.shape[::2] != up.shape[:2]:
+            raise Error(f"gate, up and down do not fit together: {gate.shape}, {up.shape}, {down.shape}")
+        if activation not in ACTIVATIONS:
+            raise Error(f"unknown activation {activation!r}; there are {', '.join(ACTIVATIONS)}")
+        self.num_experts, self.activation = up.shape[0], activation
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """[tokens, columns], and the ids and weights [tokens, k] of each token's experts."""
+        inner = _gated(hidden_states.unsqueeze(-2), top_k_index, self.gate, self.up, self.activation)
+        outputs = ops.product(inner, *self.down.operands(), None, top_k_index)
+        return (outputs * top_k_weights.unsqueeze(-1)).sum(dim=-2).to(hidden_states.dtype)
+
+
+class GatedMlp(nn.Module):
+    """Stands for a Llama-style feed-forward block, and keeps its layers under their names."""
+
+    def __init__(self, gate_proj: nn.Module, up_proj: nn.Module, down_proj: nn.Module, activation: str) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj, self.activation = gate_proj, up_proj, down_proj, activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_proj, self.up_proj
+        if type(gate) is Linear and type(up) is Linear and not _is_watched(gate) and not _is_watched(up):
+            inner = _gated(x, None, gate.packed, up.packed, self.activation, (gate.bias_for(x), up.bias_for(x)))
+        else:  # an adapter or a hook must see each layer called
+            inner = ACTIVATIONS[self.activation](gate(x)) * up(x)
+        y: Tensor = self.down_proj(inner)
+        return y
+
+
+def _is_watched(layer: nn.Module) -> bool:
+    return bool(layer._forward_hooks) or bool(layer._forward_pre_hooks) or hasattr(layer, "_hf_hook")

@@ -1,0 +1,132 @@
+"""The operators in `torch.ops.qgen`. Each takes a `Packed`'s `operands()`: its data, its format's key and its shape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import custom_op
+
+from qgen.torch import backends
+from qgen.torch.backends import ACTIVATIONS, Stored
+
+
+@custom_op("qgen::matmul", mutates_args=())
+def matmul(x: Tensor, data: Tensor, format: str, shape: Sequence[int], bias: Tensor | None) -> Tensor:
+    return backends.multiply(x, None, Stored(data, format, tuple(shape)), bias)
+
+
+@custom_op("qgen::matmul_experts", mutates_args=())
+def matmul_experts(
+    x: Tensor, data: Tensor, format: str, shape: Sequence[int], bias: Tensor | None, ids: Tensor
+) -> Tensor:
+    return backends.multiply(x, ids, Stored(data, format, tuple(shape)), bias)
+
+
+@custom_op("qgen::gated", mutates_args=())
+def gated(
+    x: Tensor,
+    data: Tensor,
+    format: str,
+    shape: Sequence[int],
+    bias: Tensor | None,
+    ids: Tensor | None,
+    gate: Tensor,
+    gate_bias: Tensor | None,
+    activation: str,
+) -> Tensor:
+    weights = Stored(data, format, tuple(shape))
+    return backends.multiply(x, ids, weights, bias, weights._replace(data=gate), gate_bias, activation)
+
+
+@custom_op("qgen::embedding", mutates_args=())
+def embedding(ids: Tensor, data: Tensor, format: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return Stored(data, format, tuple(shape)).rows(ids, dtype)
+
+
+@custom_op("qgen::matmul_back", mutates_args=())
+def matmul_back(gradient: Tensor, data: Tensor, format: str, shape: Sequence[int], ids: Tensor | None) -> Tensor:
+    return backends.multiply_back(gradient, ids, Stored(data, format, tuple(shape)))
+
+
+def product(
+    x: Tensor, data: Tensor, format: str, shape: Sequence[int], bias: Tensor | None, ids: Tensor | None
+) -> Tensor:
+    y: Tensor = (
+        matmul(x, data, format, shape, bias) if ids is None else matmul_experts(x, data, format, shape, bias, ids)
+    )
+    return y
+
+
+# ---- Shapes, for tracing
+
+
+def _fake_product(
+    x: Tensor, data: Any, format: Any, shape: Any, bias: Any, ids: Tensor | None = None, *_: Any
+) -> Tensor:
+    return x.new_empty(*(x.shape[:-1] if ids is None else ids.shape), shape[-2])
+
+
+embedding.register_fake(lambda ids, data, format, shape, dtype: ids.new_empty(*ids.shape, shape[-1], dtype=dtype))
+matmul_back.register_fake(
+    lambda gradient, data, format, shape, ids: gradient.new_empty(*gradient.shape[:-1], shape[-1])
+)
+
+
+# ---- Gradients. A product keeps only its packed weights and ids; a gated one also keeps its inputs, and runs again.
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, data, ctx.format, ctx.shape, bias, ids, gate, gate_bias, ctx.activation = (*inputs, *[None] * 4)[:9]
+    ctx.x_shape, ctx.count = inputs[0].shape, len(inputs)
+    ctx.save_for_backward(data, ids, *(() if gate is None else (x, bias, gate, gate_bias)))
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    data, ids, *kept = ctx.saved_tensors
+    branches = [(data, gradient, 4)]  # the weights, the gradient of their product, and the place of their bias
+    if kept:
+        x, bias, gate, gate_bias = kept
+        up, logits = (product(x, w, ctx.format, ctx.shape, b, ids) for w, b in ((data, bias), (gate, gate_bias)))
+        by_logits = _activation_back(ctx.activation, gradient * up, logits)
+        branches = [(data, gradient * ACTIVATIONS[ctx.activation](logits), 4), (gate, by_logits, 7)]
+    gradients: list[Tensor | None] = [None] * ctx.count
+    if ctx.needs_input_grad[0]:
+        first, *others = (matmul_back(part, w, ctx.format, ctx.shape, ids) for w, part, _ in branches)
+        gradients[0] = sum(others, first).sum_to_size(ctx.x_shape)
+    for _, part, place in branches:
+        if ctx.needs_input_grad[place]:
+            gradients[place] = _bias_gradient(part.reshape(-1, ctx.shape[-2]), ids, ctx.shape)
+    return tuple(gradients)
+
+
+def _activation_back(activation: str, gradient: Tensor, logits: Tensor) -> Any:
+    if activation == "silu":
+        return torch.ops.aten.silu_backward(gradient, logits)
+    return torch.ops.aten.gelu_backward(gradient, logits, approximate="tanh" if activation == "gelu_tanh" else "none")
+
+
+def _bias_gradient(gradient: Tensor, ids: Tensor | None, shape: Sequence[int]) -> Tensor:
+    if ids is None:
+        return gradient.sum(dim=0)
+    return (torch.arange(shape[0], device=ids.device)[:, None] == ids.reshape(-1)).to(gradient.dtype) @ gradient
+
+
+# ---- Autocast. `register_autocast` would fix the dtype; this follows the one that is set.
+
+
+def _autocasting(op: Any, device: str) -> Any:
+    def call(*inputs: Any) -> Any:
+        dtype = torch.get_autocast_dtype(device)
+        with torch.autocast(device, enabled=False):
+            return op(*(v.to(dtype) if isinstance(v, Tensor) and v.is_floating_point() else v for v in inputs))
+
+    return call
+
+
+_library = torch.library.Library("qgen", "FRAGMENT")  # type: ignore[no-untyped-call]
+for _name, _op in {"matmul": matmul, "matmul_experts": matmul_experts, "gated": gated}.items():
+    _op.register_fake(_fake_product)
+    _op.register_autograd(_backward, setup_context=_keep)
+    for _device in ("cpu", "cuda"):
+        _library.impl(_name, _autocasting(_op, _device), f"Autocast{_device.upper()}")  # type: ignore[no-untyped-call]

@@ -1,0 +1,1 @@
+"""Quantizes a GGUF model into another."""

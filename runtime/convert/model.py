@@ -1,0 +1,115 @@
+"""Streams a model through its recipe into a new file."""
+
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from gguf import GGML_QUANT_VERSION, Keys, LlamaFileType
+
+from qgen.codegen.format import Format, format_with_id
+from qgen.codegen.language.expressions import Array
+from qgen.runtime import gguf_formats
+from qgen.runtime.convert import slabs
+from qgen.runtime.convert.recipe import Step
+from qgen.runtime.gguf_file import PLAIN_TYPES, GgufFile
+from qgen.runtime.gguf_writer import Entry, encoded, write_gguf
+from qgen.runtime.imatrix import Imatrix, importance_of
+
+_COPIED_BYTES = 32 << 20  # at once
+
+
+@dataclass
+class Outcome:
+    step: Step
+    entry: Entry
+    importance: Array | None
+    squared_error: float = 0
+    energy: float = 0
+
+    @property
+    def type_name(self) -> str:
+        return self.step.tensor.type_name if self.step.target is None else self.step.target.name
+
+
+def relative_error(outcomes: Iterable[Outcome]) -> float:
+    return slabs.relative_error((math.prod(o.entry.shape), o.squared_error, o.energy) for o in outcomes)
+
+
+def convert_model(
+    model: GgufFile,
+    steps: Sequence[Step],
+    path: Path,
+    imatrix: Imatrix,
+    device: str = "cpu",
+    advance: Callable[[int], None] = lambda weights: None,
+) -> list[Outcome]:
+    """`advance` is told of the weights as they are converted."""
+    stored = [step.tensor.format if step.target is None else step.target for step in steps]
+    ids = gguf_formats.type_ids(target for target in stored if isinstance(target, Format))
+    outcomes = [
+        Outcome(step, _entry(step, ids), None if step.target is None else importance_of(step.tensor, imatrix))
+        for step in steps
+    ]
+    size = slabs.CPU_WEIGHTS if device == "cpu" else slabs.GPU_WEIGHTS
+    work = (slab for outcome in outcomes for slab in _slabs(outcome, size))
+    with closing(slabs.convert_all(work, device)) as converted:
+        pieces = (piece for outcome in outcomes for piece in _pieces(outcome, converted, advance))
+        write_gguf(path, _metadata(model, outcomes, ids), [o.entry for o in outcomes], pieces, model.alignment)
+    return outcomes
+
+
+def _entry(step: Step, ids: dict[Format, int]) -> Entry:
+    tensor, target = step.tensor, step.target
+    if target is None:
+        type_id = ids[tensor.format] if tensor.format else tensor.type_id
+        return Entry(tensor.name, tensor.shape, type_id, tensor.packed.shape[-1])
+    if isinstance(target, Format):
+        return Entry(tensor.name, tensor.shape, ids[target], target.row_bytes(tensor.shape[-1]))
+    return Entry(tensor.name, tensor.shape, target, tensor.shape[-1] * PLAIN_TYPES[target].itemsize)
+
+
+def _slabs(outcome: Outcome, size: int) -> Iterator[slabs.Slab]:
+    (tensor, target, _), importance = outcome.step, outcome.importance
+    if target is None:
+        return
+    rows, step = math.prod(tensor.shape[:-1]), max(1, size // tensor.shape[-1])
+    for first in range(0, rows, step):
+        matrices = np.arange(first, min(first + step, rows)) * (1 if importance is None else len(importance)) // rows
+        chosen = None if importance is None else importance[matrices if matrices[0] < matrices[-1] else matrices[0]]
+        yield slabs.Slab(tensor.name, tensor.rows(slice(first, first + step)), chosen, target)
+
+
+def _pieces(
+    outcome: Outcome, converted: Generator[slabs.Converted, None, None], advance: Callable[[int], None]
+) -> Iterator[Array]:
+    if outcome.step.target is None:
+        data = outcome.step.tensor.packed.reshape(-1)
+        yield from (data[at : at + _COPIED_BYTES] for at in range(0, len(data), _COPIED_BYTES))
+        return
+    left = outcome.entry.size
+    while left:
+        packed, error, energy = next(converted)
+        outcome.squared_error, outcome.energy = outcome.squared_error + error, outcome.energy + energy
+        left -= packed.nbytes
+        advance(len(packed) * outcome.entry.shape[-1])
+        yield packed
+
+
+def _metadata(model: GgufFile, outcomes: Sequence[Outcome], ids: dict[Format, int]) -> dict[str, bytes]:
+    """The model's own, byte for byte, but for what describes its types and its parts."""
+    outdated = (gguf_formats.PREFIX, "split.", Keys.General.FILE_TYPE)
+    pairs = {key: pair for key, pair in model.encoded_metadata().items() if not key.startswith(outdated)}
+    added = {Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION} | gguf_formats.metadata_for(ids)
+    weights: dict[tuple[int, str], int] = {}
+    for outcome in outcomes:
+        key = outcome.entry.type_id, outcome.type_name
+        weights[key] = weights.get(key, 0) + math.prod(outcome.entry.shape)
+    type_id, name = max(weights, key=weights.__getitem__)
+    if type_id in PLAIN_TYPES or format_with_id(type_id):
+        names = (f"MOSTLY_{name}", f"MOSTLY_{name}_S", f"ALL_{name}")
+        if known := [LlamaFileType[name] for name in names if name in LlamaFileType.__members__]:
+            added[Keys.General.FILE_TYPE] = known[0]
+    return pairs | {key: encoded(key, value) for key, value in added.items()}

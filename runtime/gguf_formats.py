@@ -1,0 +1,59 @@
+"""Users' formats inside a GGUF file's metadata, so that the file opens anywhere. docs/files.md has the keys."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from gguf import GGMLQuantizationType
+
+from qgen.codegen.errors import Error
+from qgen.codegen.format import Format, format_from_source, format_with_id
+from qgen.codegen.language.spec import Source
+
+PREFIX = "qgen."
+VERSION = 1
+MAX_FORMATS = 16
+_FIRST_ID = 1000  # clear of llama.cpp's and ik_llama.cpp's, so that those refuse the tensor and do not misread it
+_SPEC_KEY = re.compile(r"qgen\.format\.([0-9]{1,10})\.spec")
+
+
+def type_ids(formats: Iterable[Format]) -> dict[Format, int]:
+    """A user's format keeps its `id` only if that means nothing else."""
+    ids: dict[Format, int] = {}
+    for fmt in formats:
+        if fmt.id is not None and format_with_id(fmt.id) is fmt:
+            ids[fmt] = fmt.id
+        elif fmt not in ids:
+            taken = {*ids.values(), *GGMLQuantizationType}
+            wishes = (*([fmt.id] if fmt.id is not None else []), *range(_FIRST_ID, _FIRST_ID + len(ids) + 1))
+            ids[fmt] = next(n for n in wishes if n not in taken and n < 1 << 32 and not format_with_id(n))
+    return ids
+
+
+def metadata_for(ids: Mapping[Format, int]) -> dict[str, Any]:
+    users = {fmt: type_id for fmt, type_id in ids.items() if format_with_id(type_id) is not fmt}
+    if len(users) > MAX_FORMATS:
+        raise Error(f"a file can hold {MAX_FORMATS} formats that are not built in, not {len(users)}")
+    metadata: dict[str, Any] = {f"{PREFIX}version": VERSION} if users else {}
+    for fmt, type_id in users.items():
+        metadata[f"qgen.format.{type_id}.spec"] = fmt.source.text
+        if fmt.source.tables:
+            metadata[f"qgen.format.{type_id}.tables"] = [text for table in fmt.source.tables for text in table]
+    return metadata
+
+
+def formats_in(path: Path, metadata: Mapping[str, Any]) -> dict[int, Format]:
+    ids = [match[1] for key in metadata if (match := _SPEC_KEY.fullmatch(key))]
+    if ids and (version := metadata.get(f"{PREFIX}version")) != VERSION:
+        raise Error(f"{path} stores its formats in version {version!r:.20}, and this qgen reads version {VERSION}")
+    if len(ids) > MAX_FORMATS:
+        raise Error(f"{path} holds {len(ids)} formats; the limit is {MAX_FORMATS}")
+    formats = {}
+    for type_id in ids:
+        text, tables = metadata[f"qgen.format.{type_id}.spec"], metadata.get(f"qgen.format.{type_id}.tables", [])
+        if not isinstance(tables, list) or len(tables) % 2 or not all(isinstance(t, str) for t in (text, *tables)):
+            raise Error(f"{path} is damaged: the spec or the tables of its format {type_id} are not text")
+        source = Source(text, tuple(zip(tables[::2], tables[1::2], strict=True)))
+        formats[int(type_id)] = format_from_source(source, f"{path} (format {type_id})")
+    return formats

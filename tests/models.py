@@ -1,0 +1,136 @@
+"""Whole models for tests: tiny random ones, and real ones that llama.cpp converts."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from support import ROOT
+
+from qgen.runtime.files import replacing
+
+
+def write_model(path, tensors, arch="test", describe=lambda writer: None, **options):
+    """With the `gguf` package."""
+    writer = gguf.GGUFWriter(path, arch, **options)
+    describe(writer)
+    for name, values in tensors.items():
+        writer.add_tensor(name, *((values,) if isinstance(values, np.ndarray) else (values[0], None, values[1])))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def llama_cpp(program, *arguments):
+    """Runs one of llama.cpp's programs, and gives what it printed."""
+    if not shutil.which(program):
+        pytest.skip(f"{program} is not on the PATH")
+    done = subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout + done.stderr
+
+
+def real_model(name, kind="F16"):
+    """A model from the hub, converted and quantized by llama.cpp, and kept between runs."""
+    path = ROOT / ".pytest_cache" / "models" / f"{name.partition('/')[2]}-{kind}.gguf"
+    if path.exists():
+        return path
+    if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
+        pytest.skip("LLAMA_CPP_SOURCE does not name llama.cpp's source folder, which holds its converter")
+    with replacing(path) as draft:
+        if kind != "F16":
+            llama_cpp("llama-quantize", real_model(name), draft, kind)
+            return path
+        transformers = pytest.importorskip("transformers")
+        for loader in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
+            loader.from_pretrained(name).save_pretrained(draft.parent / "model")
+        converter = [sys.executable, Path(source, "convert_hf_to_gguf.py"), draft.parent / "model"]
+        subprocess.run([*converter, "--outtype", "f16", "--outfile", draft], check=True, capture_output=True)
+    return path
+
+
+def english(characters):
+    """Some of Python's own manual."""
+    from pydoc_data.topics import topics
+
+    return " ".join(" ".join(topics[name] for name in ("objects", "naming", "exceptions", "import")).split())[
+        :characters
+    ]
+
+
+def tiny_model(path, arch, **changes):
+    """Writes a random transformers model as llama.cpp's converter would, in float32, and returns the model."""
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    settings = {"vocab_size": 300, "hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
+    settings |= {"max_position_embeddings": 96, "initializer_range": 0.06, "bos_token_id": 1, "eos_token_id": 2}
+    if arch != "gpt2":
+        settings |= {"num_key_value_heads": 2, "intermediate_size": 512, "rms_norm_eps": 1e-5}
+    if "moe" in arch:
+        settings |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+        settings |= {"norm_topk_prob": True} if arch == "qwen3_moe" else {"shared_expert_intermediate_size": 288}
+    config = transformers.AutoConfig.for_model(arch, **settings | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1)
+    name = "llama" if arch == "mistral" else arch.replace("_", "")
+    write_model(path, _tensors(model, name), name, lambda writer: _describe(writer, config))
+    return model
+
+
+def _tensors(model, arch):
+    config, state, tensors = model.config, model.state_dict(), {}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], config.num_hidden_layers)
+    for name in [name for name in state if name.endswith("gate_up_proj")]:
+        stem = name.removesuffix("gate_up_proj")
+        state[f"{stem}gate_proj.weight"], state[f"{stem}up_proj.weight"] = state.pop(name).chunk(2, dim=1)
+        state[f"{stem}down_proj.weight"] = state.pop(f"{stem}down_proj")
+    for name, values in state.items():
+        if arch == "gpt2" and ".c_" in name:
+            values = values.t()
+        if arch == "llama" and ("q_proj" in name or "k_proj" in name):
+            values = values.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        if not (name == "lm_head.weight" and config.tie_word_embeddings):
+            tensors[names.get_name(name, (".weight", ".bias"))] = values.contiguous().numpy()
+    if getattr(config, "rope_parameters", {}).get("rope_type") == "llama3":
+        plain = model.model.rotary_emb.compute_default_rope_parameters(config)[0]
+        tensors["rope_freqs.weight"] = (plain / model.model.rotary_emb.inv_freq).numpy()
+    return tensors
+
+
+def _describe(writer, config):
+    for method, name in {
+        "block_count": "num_hidden_layers",
+        "context_length": "max_position_embeddings",
+        "embedding_length": "hidden_size",
+        "feed_forward_length": "intermediate_size",
+        "head_count": "num_attention_heads",
+        "head_count_kv": "num_key_value_heads",
+        "key_length": "head_dim",
+        "layer_norm_rms_eps": "rms_norm_eps",
+        "layer_norm_eps": "layer_norm_epsilon",
+        "expert_count": "num_experts",
+        "expert_used_count": "num_experts_per_tok",
+        "expert_feed_forward_length": "moe_intermediate_size",
+        "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+        "bos_token_id": "bos_token_id",
+        "eos_token_id": "eos_token_id",
+    }.items():
+        if value := getattr(config, name, None):
+            getattr(writer, f"add_{method}")(value)
+    if rope := getattr(config, "rope_parameters", None):
+        writer.add_rope_freq_base(rope["rope_theta"])
+    if rope and rope["rope_type"] in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope.get("original_max_position_embeddings", 96))
+    letters = [chr(n) for n in (*range(33, 127), *range(161, 173), *range(174, 324))]  # GPT-2's spelling of bytes
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list(["<a>", "<s>", "</s>", *letters, "th", "in", *(f"<{n}>" for n in range(39))])
+    writer.add_token_merges(["t h", "i n"])
