@@ -18,6 +18,14 @@ from qgen.runtime.scratch import Scratch
 
 _by_context: dict[tuple[int, str | None], "CudaDevice"] = {}
 _opening = threading.Lock()
+_CUDA_MAJOR = 13
+_UPDATE = "update the driver, or install the compiler of the driver's own CUDA version"
+_FROM_A_NEWER_COMPILER = {f"CUDA_ERROR_{e}" for e in ("INVALID_IMAGE", "NO_BINARY_FOR_GPU", "UNSUPPORTED_PTX_VERSION")}
+
+
+def _driver_version() -> str:
+    major, minor = divmod(check(cuda.cuDriverGetVersion()) // 10, 100)
+    return f"the NVIDIA driver is for CUDA {major}.{minor}"
 
 
 def open_cuda(ordinal: int | None, arch: str | None) -> "CudaDevice":
@@ -28,6 +36,8 @@ def open_cuda(ordinal: int | None, arch: str | None) -> "CudaDevice":
         cause = error if isinstance(error, Error) else "no NVIDIA driver is installed"
         advice = 'the emulator checks kernels without one: device="emulator", or --device emulator'
         raise Error(f"no CUDA GPU was found ({cause}); {advice}") from None
+    if check(cuda.cuDriverGetVersion()) < 1000 * _CUDA_MAJOR:
+        raise Error(f"{_driver_version()}, and qgen needs CUDA {_CUDA_MAJOR} (driver 580 or later)")
     count, context = check(cuda.cuDeviceGetCount()), check(cuda.cuCtxGetCurrent())
     if (ordinal or 0) >= count:
         raise Error(f"there is no cuda:{ordinal}; this machine has {count} GPU{'s' * (count != 1)}")
@@ -120,7 +130,10 @@ class CudaDevice(Device):
     def _load(self, binary: bytes, name: str) -> Any:
         attributes = cuda.CUfunction_attribute
         with allowed_in_capture():
-            function = check(cuda.cuModuleGetFunction(check(cuda.cuModuleLoadData(binary)), name.encode()))
+            loaded = cuda.cuModuleLoadData(binary)
+            if loaded[0].name in _FROM_A_NEWER_COMPILER:
+                raise Error(f"{_driver_version()}, and cannot load what {self.compiler.name} compiled; {_UPDATE}")
+            function = check(cuda.cuModuleGetFunction(check(loaded), name.encode()))
             shared = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(cuda.cuFuncSetAttribute(function, shared, self.gpu.shared_bytes))
             # Two kernels share a multiprocessor only if they agree on its split between L1 and shared memory.

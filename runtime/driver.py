@@ -15,6 +15,8 @@ def check(returned: tuple[Any, ...]) -> Any:
     """The result of a driver call: None, its one value, or a tuple of several."""
     status = returned[0]
     if status:
+        if status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise Error("out of GPU memory")
         text = cuda.cuGetErrorString(status)[1] or b"unknown error"
         raise Error(f"CUDA: {text.decode()} ({status.name})")
     return returned[1:] if len(returned) > 2 else returned[1] if len(returned) == 2 else None

@@ -28,16 +28,16 @@ struct Product {
     int64_t partials_at;              // in scratch: [splits][tokens][16 * all_strips()]
     int64_t routes_at;                // in scratch, or 0: the tokens sorted by expert (token_tiles.cuh)
     int rows, columns, tokens, experts;
-    Type type;                        // of x, y and the biases
+    Type type;  // of x, y and the biases
     Activation activation;
     int id_bytes;
-    Divisor sharing;                  // neighbouring tokens that have the same input
-    Divisor splits;                   // K is cut into so many parts: among warps in MMVQ, among thread blocks in MMQ
-    Divisor shares;                   // thread blocks for each tile of tokens
-    Divisor teams;                    // MMVQ: a thread block's warps, over `splits`
-    int tile_tokens, token_tiles;     // a thread block multiplies one tile of tokens
-    int stages;                       // Hopper's MMQ: the pieces of a tile that fit in shared memory
-    int early;                        // MMVQ: whether the next kernel may start at once, or only near the end
+    Divisor sharing;               // neighbouring tokens that have the same input
+    Divisor splits;                // K is cut into so many parts: among warps in MMVQ, among thread blocks in MMQ
+    Divisor shares;                // thread blocks for each tile of tokens
+    Divisor teams;                 // MMVQ: a thread block's warps, over `splits`
+    int tile_tokens, token_tiles;  // a thread block multiplies one tile of tokens
+    int stages;                    // Hopper's MMQ: the pieces of a tile that fit in shared memory
+    int early;                     // MMVQ: whether the next kernel may start at once, or only near the end
 
     QGEN_DEVICE int strips() const { return uint32_t(rows + TILE_ROWS - 1) / TILE_ROWS; }
     QGEN_DEVICE int blocks() const { return uint32_t(columns + TILE_COLUMNS - 1) / TILE_COLUMNS; }
@@ -51,9 +51,17 @@ struct Product {
     template <class T> QGEN_DEVICE T *in_scratch(int64_t at) const { return reinterpret_cast<T *>(scratch + at); }
 };
 
-struct MapPlace { int offset, rows; };  // codegen/cuda/repack.py describes the maps
-struct MapOutput { MapPlace place; int first_term, end_term, inverted, ternary; };
-struct MapTerm { MapPlace place; int power_of_three, shift, mask; };
+struct MapPlace {
+    int offset, rows;
+};  // codegen/cuda/repack.py describes the maps
+struct MapOutput {
+    MapPlace place;
+    int first_term, end_term, inverted, ternary;
+};
+struct MapTerm {
+    MapPlace place;
+    int power_of_three, shift, mask;
+};
 
 struct Repack {
     uint8_t *packed, *tiles;
@@ -61,8 +69,8 @@ struct Repack {
     const MapTerm *terms;
     int64_t strip_bytes;
     int output_count, rows, periods;
-    int header_bytes, body_bytes;              // of a packed row
-    int period_bytes, period_tile_bytes;       // of a period, in a packed row and as tiles
+    int header_bytes, body_bytes;         // of a packed row
+    int period_bytes, period_tile_bytes;  // of a period, in a packed row and as tiles
 };
 
 constexpr int MAX_DIMENSIONS = 8;

@@ -36,7 +36,9 @@ QGEN_DEVICE uint32_t sign_extend(uint32_t raw, int bits) { return int32_t(raw <<
 QGEN_DEVICE uint32_t scaled_byte(uint32_t word, int byte, uint32_t factor, uint32_t addend) {
     return dot_bytes(word, factor << 8 * byte, addend);
 }
-QGEN_DEVICE uint32_t low_bytes(const uint32_t *v) { return prmt(prmt(v[0], v[1], 0x40), prmt(v[2], v[3], 0x40), 0x5410); }
+QGEN_DEVICE uint32_t low_bytes(const uint32_t *v) {
+    return prmt(prmt(v[0], v[1], 0x40), prmt(v[2], v[3], 0x40), 0x5410);
+}
 
 // ---- Codes to levels
 
@@ -84,12 +86,14 @@ QGEN_DEVICE uint32_t negate_any(uint32_t bytes) { return (0x80808080 - (bytes & 
 
 // Copies the format's table to the start of shared memory, if it belongs there. A sync_block() must follow.
 template <class F> QGEN_DEVICE const uint32_t *stage_table(uint8_t *shared) {
-    if constexpr (F::SHARED_TABLE_BYTES == 0) return F::global_table();
-    QGEN_IN_FOURS for (uint32_t i = threadIdx.x; i < F::SHARED_TABLE_BYTES / 16; i += blockDim.x) {
-        const uint32_t *from = F::global_table() + 4 * i / F::TABLE_COPIES;
-        reinterpret_cast<uint4 *>(shared)[i] = F::TABLE_COPIES > 1 ? uint4{*from, *from, *from, *from} : *reinterpret_cast<const uint4 *>(from);
+    if constexpr (F::SHARED_TABLE_BYTES > 0) {
+        QGEN_IN_FOURS for (uint32_t i = threadIdx.x; i < F::SHARED_TABLE_BYTES / 16; i += blockDim.x) {
+            const uint32_t *from = F::global_table() + 4 * i / F::TABLE_COPIES;
+            reinterpret_cast<uint4 *>(shared)[i] =
+                F::TABLE_COPIES > 1 ? uint4{*from, *from, *from, *from} : *reinterpret_cast<const uint4 *>(from);
+        }
     }
-    return reinterpret_cast<const uint32_t *>(shared);
+    return F::SHARED_TABLE_BYTES ? reinterpret_cast<const uint32_t *>(shared) : F::global_table();
 }
 
 // ---- The language's types and operators
@@ -103,7 +107,9 @@ template <class T> QGEN_DEVICE float pow2(T exponent) {  // two factors reach th
     return as_float(uint32_t(first + 127) << 23) * as_float(uint32_t(n - first + 127) << 23);
 }
 template <class T> QGEN_DEVICE T magnitude(T value) { return value < 0 ? -value : value; }
-template <class A, class B> QGEN_DEVICE auto floor_div(A a, B b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
+template <class A, class B> QGEN_DEVICE auto floor_div(A a, B b) {
+    return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0;
+}
 template <class A, class B> QGEN_DEVICE auto floor_mod(A a, B b) { return a - floor_div(a, b) * b; }
 template <class T> QGEN_DEVICE T power(T base, uint64_t exponent) {
     T result = 1;

@@ -1,5 +1,5 @@
-// Rows of the weights to y[tokens][columns]: the rows that the ids name, or all of them. An id that names none gives NaN.
-// A quad takes one block of one row. In float32 the bits are those of the NumPy reference.
+// Rows of the weights to y[tokens][columns]: the rows that the ids name, or all of them. An id that names none gives
+// NaN. A quad takes one block of one row. In float32 the bits are those of the NumPy reference.
 #pragma once
 #include "slots.cuh"
 #include "values.cuh"
@@ -24,7 +24,8 @@ template <class F> QGEN_DEVICE void dequantize(const Product &p) {
     const int row = exists ? int(id) : 0, half = row / 8 % 2;
 
     typename F::Tile w;
-    F::load(w, p.weights.tiles + (int64_t(row / TILE_ROWS) * p.blocks() + block) * F::TILE_BYTES, row % 8 * 4 + place_in_quad());
+    F::load(w, p.weights.tiles + (int64_t(row / TILE_ROWS) * p.blocks() + block) * F::TILE_BYTES,
+            row % 8 * 4 + place_in_quad());
     const float factor = F::HAS_ROW_FACTOR ? as_float(load4(p.weights.row_scales + row)) : 1;
     GroupValues<F> values;
     values.decode(w, {factor, factor});
@@ -34,7 +35,8 @@ template <class F> QGEN_DEVICE void dequantize(const Product &p) {
         offsets[slot] = half ? values.offsets[1][slot] : values.offsets[0][slot];
     }
     QGEN_UNROLL for (int group = 0; group < 8; group++) {
-        const uint2 row0 = F::levels(w, group, 0, table), row8 = F::levels(w, group, 1, table), levels = half ? row8 : row0;
+        const uint2 row0 = F::levels(w, group, 0, table), row8 = F::levels(w, group, 1, table),
+                    levels = half ? row8 : row0;
         const float scale = S::fetch(scales, group, S::own_part());
         const float offset = F::HAS_OFFSET ? S::fetch(offsets, group, S::own_part()) : 0;
         const int column = TILE_COLUMNS * block + 32 * group + 8 * place_in_quad();

@@ -33,7 +33,8 @@ template <class F> class HalfDecoder {
             QGEN_UNROLL for (int i = 0; i < 4; i++) {
                 uint32_t pair = prmt(i < 2 ? levels.x : levels.y, 0, i % 2 ? 0x4342 : 0x4140);
                 if (F::SIGNED && F::HAS_OFFSET) pair = multiply_add_f16x2(pair, ONES, MINUS_128_UNITS);
-                (i < 2 ? first : second)[half + i % 2 * 2] = multiply_add_f16x2(pair, twice(scale, half), twice(addend, half));
+                (i < 2 ? first : second)[half + i % 2 * 2] =
+                    multiply_add_f16x2(pair, twice(scale, half), twice(addend, half));
             }
         }
     }

@@ -14,8 +14,12 @@ namespace qgen {
 template <int BYTES, int WARPS> class TokenStages {
   public:
     QGEN_DEVICE TokenStages(uint8_t *memory, uint8_t *control, int stages, const uint8_t *source, int pieces)
-        : memory(memory), source(source), full(reinterpret_cast<uint64_t *>(control)),
-          departures(reinterpret_cast<uint32_t *>(full + stages)), stages(stages), pieces(pieces) {
+        : memory(memory),
+          source(source),
+          full(reinterpret_cast<uint64_t *>(control)),
+          departures(reinterpret_cast<uint32_t *>(full + stages)),
+          stages(stages),
+          pieces(pieces) {
         if (threadIdx.x < stages) init_barrier(full + threadIdx.x), departures[threadIdx.x] = 0;
     }
 
@@ -36,7 +40,8 @@ template <int BYTES, int WARPS> class TokenStages {
     // Call when the products on the piece before the current one have finished.
     QGEN_DEVICE void leave_previous() const {
         const int refill = piece - 1 + stages;
-        if (piece > 0 && refill < pieces && is_chosen_lane() && count_arrival(departures + previous, WARPS - 1)) fill(previous, refill);
+        if (piece > 0 && refill < pieces && is_chosen_lane() && count_arrival(departures + previous, WARPS - 1))
+            fill(previous, refill);
         sync_warp();
     }
 
@@ -53,6 +58,27 @@ template <int BYTES, int WARPS> class TokenStages {
     int stages, pieces, piece = -1, stage = -1, previous = 0, parity = 0;
 };
 
+// What a row's sums are multiplied by, from its factor and its gain.
+QGEN_DEVICE float undoing(float2 row_scale) { return row_scale.x * (inverse_of_power(row_scale.y) / SUBNORMAL_UNIT); }
+
+// Takes the rows' and the tokens' scaling off the sums, and lays them out for OutputTile::write.
+template <int TOKENS, int WARPS>
+QGEN_DEVICE void stage_sums(float *staged, int warp, const float *sums, float2 rows, float token_scale) {
+    static_assert(TOKENS <= 32 * WARPS);
+    using Output = OutputTile<TOKENS, WARPS>;
+    float *token_scales = staged + TOKENS * Output::PITCH;
+    sync_block();
+    if (threadIdx.x < TOKENS) token_scales[threadIdx.x] = token_scale;
+    sync_block();
+    QGEN_UNROLL for (int token = 0; token < TOKENS; token += 8) {
+        const float2 x = *reinterpret_cast<const float2 *>(token_scales + token + 2 * place_in_quad());
+        const float *c = sums + token / 2;
+        Output::stage(staged, warp, token,
+                      {c[0] * rows.x * x.x, c[1] * rows.x * x.y, c[2] * rows.y * x.x, c[3] * rows.y * x.y});
+    }
+    sync_block();
+}
+
 template <class F, int TOKENS, int WARPS, int STAGE_COLUMNS, int DEPTH> QGEN_DEVICE void mmq_hopper(const Product &p) {
     constexpr int PAIR_BYTES = TOKENS * 128, STAGE_PAIRS = STAGE_COLUMNS / 64, STAGE_BYTES = STAGE_PAIRS * PAIR_BYTES;
     using Ring = LaneRing<F, 1, DEPTH>;
@@ -62,7 +88,8 @@ template <class F, int TOKENS, int WARPS, int STAGE_COLUMNS, int DEPTH> QGEN_DEV
     if (output.tokens.count == 0) return;
     const int warp = warp_index(), strip = smaller(output.first_strip + warp, p.all_strips() - 1);
     uint8_t *rings = shared_memory() + p.stages * STAGE_BYTES, *table_memory = rings + WARPS * Ring::BYTES;
-    const uint8_t *tokens = p.scratch + (int64_t(output.tokens.first) * p.blocks() + int64_t(TOKENS) * output.blocks.begin) * 512;
+    const uint8_t *tokens =
+        p.scratch + (int64_t(output.tokens.first) * p.blocks() + int64_t(TOKENS) * output.blocks.begin) * 512;
 
     Ring ring(rings + warp * Ring::BYTES, p, output.tokens.expert, {strip, strip + 1}, output.blocks);
     TokenStages<STAGE_BYTES, WARPS> stages(shared_memory(), table_memory + F::SHARED_TABLE_BYTES, p.stages, tokens,
@@ -73,12 +100,9 @@ template <class F, int TOKENS, int WARPS, int STAGE_COLUMNS, int DEPTH> QGEN_DEV
     wait_for_inputs();
     stages.start();
 
-    constexpr int SCALES_A_THREAD = (TOKENS + 32 * WARPS - 1) / (32 * WARPS);
-    float own_token_scales[SCALES_A_THREAD];  // fetched now, so that the end need not wait for them
-    QGEN_UNROLL for (int i = 0; i < SCALES_A_THREAD; i++) {
-        const int n = smaller<int>(threadIdx.x + 32 * WARPS * i, output.tokens.count - 1);
-        own_token_scales[i] = as_float(load4(p.in_scratch<float>(p.token_scales_at) + output.tokens.first + n));
-    }
+    // Fetched now, a token for each thread, so that the end need not wait for it.
+    const int own_place = output.tokens.first + smaller<int>(threadIdx.x, output.tokens.count - 1);
+    const float token_scale = as_float(load4(p.in_scratch<float>(p.token_scales_at) + own_place));
 
     float sums[TOKENS / 2] = {};
     uint32_t fragments[2][4][4];  // one set is decoded while the tensor cores read the other
@@ -88,7 +112,7 @@ template <class F, int TOKENS, int WARPS, int STAGE_COLUMNS, int DEPTH> QGEN_DEV
         const HalfDecoder<F> decoder(w[0], {row0.y, row8.y});
         uint64_t descriptor = 0;
         QGEN_UNROLL for (int pair = 0; pair < 4; pair++) {
-            uint32_t(&a)[4][4] = fragments[pair % 2];
+            uint32_t (&a)[4][4] = fragments[pair % 2];
             decoder.decode(2 * pair, table, a[0], a[1]);
             decoder.decode(2 * pair + 1, table, a[2], a[3]);
             QGEN_UNROLL for (int i = 0; i < 16; i++) pin(a[i / 4][i % 4]);
@@ -105,19 +129,8 @@ template <class F, int TOKENS, int WARPS, int STAGE_COLUMNS, int DEPTH> QGEN_DEV
     let_next_kernel_start();
     wgmma_wait<0>();
     QGEN_UNROLL for (int i = 0; i < TOKENS / 2; i++) pin(sums[i]);
-
-    const float undo0 = row0.x * (inverse_of_power(row0.y) / SUBNORMAL_UNIT), undo8 = row8.x * (inverse_of_power(row8.y) / SUBNORMAL_UNIT);
-    float *staged = reinterpret_cast<float *>(shared_memory()), *token_scales = staged + TOKENS * Output::PITCH;
-    sync_block();
-    QGEN_UNROLL for (int i = 0; i < SCALES_A_THREAD; i++)
-        if (const int n = threadIdx.x + 32 * WARPS * i; n < TOKENS) token_scales[n] = own_token_scales[i];
-    sync_block();
-    QGEN_UNROLL for (int token = 0; token < TOKENS; token += 8) {
-        const float2 undo = *reinterpret_cast<const float2 *>(token_scales + token + 2 * place_in_quad());
-        const float *c = sums + token / 2;
-        Output::stage(staged, warp, token, {c[0] * undo0 * undo.x, c[1] * undo0 * undo.y, c[2] * undo8 * undo.x, c[3] * undo8 * undo.y});
-    }
-    sync_block();
+    float *staged = reinterpret_cast<float *>(shared_memory());
+    stage_sums<TOKENS, WARPS>(staged, warp, sums, {undoing(row0), undoing(row8)}, token_scale);
     output.write(p, staged);
 }
 

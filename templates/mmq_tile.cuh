@@ -27,7 +27,9 @@ template <int TOKENS, int STRIPS> struct OutputTile {
 
     QGEN_DEVICE explicit OutputTile(const Product &p) : OutputTile(p, GridPlace(p)) {}
     QGEN_DEVICE OutputTile(const Product &p, GridPlace place)
-        : first_strip(place.strip_group * STRIPS), split(place.split), blocks(Range{0, p.blocks()}.part(split, p.splits)),
+        : first_strip(place.strip_group * STRIPS),
+          split(place.split),
+          blocks(Range{0, p.blocks()}.part(split, p.splits)),
           tokens(p, place.token_tile) {}
 
     // Puts an mma's result, for one strip and 8 tokens, in shared memory as [token][row].
@@ -40,19 +42,24 @@ template <int TOKENS, int STRIPS> struct OutputTile {
     QGEN_DEVICE void write(const Product &p, const float *staged) const {
         const int line = threadIdx.x / (ROWS / 4), at = threadIdx.x % (ROWS / 4) * 4, lines = blockDim.x / (ROWS / 4);
         const int strip = first_strip + at / TILE_ROWS;
-        const auto sums = [&](int n, int matrix) { return *reinterpret_cast<const float4 *>(staged + n * PITCH + at + TILE_ROWS * matrix); };
+        const auto sums = [&](int n, int matrix) {
+            return *reinterpret_cast<const float4 *>(staged + n * PITCH + at + TILE_ROWS * matrix);
+        };
         if (strip >= p.all_strips()) return;
         if (p.splits > 1) {
             const int64_t all_rows = TILE_ROWS * p.all_strips();
-            float *to = p.in_scratch<float>(p.partials_at) + (int64_t(split) * p.tokens + tokens.first) * all_rows + TILE_ROWS * first_strip + at;
-            QGEN_IN_FOURS for (int n = line; n < tokens.count; n += lines) *reinterpret_cast<float4 *>(to + n * all_rows) = sums(n, 0);
+            float *to = p.in_scratch<float>(p.partials_at) + (int64_t(split) * p.tokens + tokens.first) * all_rows +
+                        TILE_ROWS * first_strip + at;
+            QGEN_IN_FOURS for (int n = line; n < tokens.count; n += lines)
+                *reinterpret_cast<float4 *>(to + n * all_rows) = sums(n, 0);
             return;
         }
         if (strip & p.gated()) return;
         const int row = TILE_ROWS * (strip >> p.gated()) + at % TILE_ROWS;
         if (row >= p.rows) return;
         if (!p.ids && !p.bias && !p.gated() && p.rows % 4 == 0) {  // the usual case, without a branch in the loop
-            QGEN_IN_FOURS for (int n = line; n < tokens.count; n += lines) store_aligned_four(p, int64_t(tokens.first + n) * p.rows + row, sums(n, 0));
+            QGEN_IN_FOURS for (int n = line; n < tokens.count; n += lines)
+                store_aligned_four(p, int64_t(tokens.first + n) * p.rows + row, sums(n, 0));
             return;
         }
         QGEN_ROLLED for (int n = line; n < tokens.count; n += lines)

@@ -49,7 +49,8 @@ QGEN_DEVICE void prepare_f16(const Product &p) {
     let_next_kernel_start();
     const int token = blockIdx.x, chunks = p.blocks() * TILE_COLUMNS / 8;
     const uint8_t *input = input_of(p, token);
-    for (int at = 128 * threadIdx.x; at < p.columns * type_bytes(p.type); at += 128 * blockDim.x) prefetch_to_l2(input + at);
+    for (int at = 128 * threadIdx.x; at < p.columns * type_bytes(p.type); at += 128 * blockDim.x)
+        prefetch_to_l2(input + at);
     wait_for_inputs();
 
     EightValues kept[KEPT], extra;

@@ -19,7 +19,9 @@ template <bool TO_TILES> QGEN_DEVICE void repack(const Repack &r) {
     const auto row_of = [&](MapPlace place, int quad) { return TILE_ROWS * strip + place.rows + quad; };
     const auto in_body = [&](MapPlace place) { return period * r.period_bytes + place.offset; };
     const auto in_strip = [&](MapPlace place) { return int64_t(period) * r.period_tile_bytes + place.offset; };
-    const auto in_tiles = [&](MapPlace place, int quad) { return r.tiles + strip * r.strip_bytes + in_strip(place) + quad * place.rows; };
+    const auto in_tiles = [&](MapPlace place, int quad) {
+        return r.tiles + strip * r.strip_bytes + in_strip(place) + quad * place.rows;
+    };
     // Padding repeats real rows and blocks: made-up bytes could decode to a scale that is huge, or not finite.
     const auto in_rows = [&](MapPlace place, int quad) {
         const int at = place.offset < 0 ? place.offset : in_body(place) % r.body_bytes;
@@ -41,8 +43,10 @@ template <bool TO_TILES> QGEN_DEVICE void repack(const Repack &r) {
         }
         QGEN_UNROLL for (int quad = 0; quad < 8; quad++) {
             const uint32_t byte = bytes[quad] ^ output.inverted;
-            if (TO_TILES) *in_tiles(output.place, quad) = uint8_t(byte);
-            else if (row_of(output.place, quad) < r.rows) *in_rows(output.place, quad) = uint8_t(output.ternary ? to_base3(byte) : byte);
+            if (TO_TILES)
+                *in_tiles(output.place, quad) = uint8_t(byte);
+            else if (row_of(output.place, quad) < r.rows)
+                *in_rows(output.place, quad) = uint8_t(output.ternary ? to_base3(byte) : byte);
         }
     }
 }

@@ -69,7 +69,8 @@ template <class F, int STRIPS, int DEPTH> class LaneRing {
             QGEN_UNROLL for (int i = 0; i < STRIPS; i++)
                 QGEN_UNROLL for (int at = 0; at < F::TILE_BYTES; at += 512) {
                     const bool inside = at + 512 <= F::TILE_BYTES || at + 16 * lane_index() < F::TILE_BYTES;
-                    if (i < count && inside) start_copy16(memory + to + i * F::TILE_BYTES + at + 16 * lane_index(), from[i] + at);
+                    if (i < count && inside)
+                        start_copy16(memory + to + i * F::TILE_BYTES + at + 16 * lane_index(), from[i] + at);
                 }
         });
         commit_copies();
@@ -87,7 +88,9 @@ template <class F, int STRIPS, int DEPTH> class BulkRing {
     static constexpr int STEP_BYTES = STRIPS * F::TILE_BYTES, BYTES = DEPTH * (STEP_BYTES + 16);
 
     QGEN_DEVICE BulkRing(uint8_t *memory, const Product &p, int expert, Range strips, Range blocks)
-        : memory(memory), full(reinterpret_cast<uint64_t *>(memory + DEPTH * STEP_BYTES)), walk(p, expert, strips, blocks, 0) {
+        : memory(memory),
+          full(reinterpret_cast<uint64_t *>(memory + DEPTH * STEP_BYTES)),
+          walk(p, expert, strips, blocks, 0) {
         if (lane_index() < DEPTH) init_barrier(full + lane_index());
         sync_warp();
         QGEN_ROLLED for (int i = 0; i < DEPTH; i++) request(i);
@@ -98,7 +101,8 @@ template <class F, int STRIPS, int DEPTH> class BulkRing {
         if (slot >= 0) request(slot);
         if (++slot == DEPTH) slot = 0, parity ^= 1;
         wait_for_barrier(full + slot, parity);
-        QGEN_UNROLL for (int i = 0; i < STRIPS; i++) F::load(tiles[i], memory + slot * STEP_BYTES + i * F::TILE_BYTES, lane_index());
+        QGEN_UNROLL for (int i = 0; i < STRIPS; i++)
+            F::load(tiles[i], memory + slot * STEP_BYTES + i * F::TILE_BYTES, lane_index());
     }
 
   private:
@@ -108,7 +112,8 @@ template <class F, int STRIPS, int DEPTH> class BulkRing {
             if (count <= 0 || !is_chosen_lane()) return;
             expect_bytes(full + to, smaller(count, STRIPS) * F::TILE_BYTES);
             QGEN_UNROLL for (int i = 0; i < STRIPS; i++)
-                if (i < count) start_bulk_copy(memory + to * STEP_BYTES + i * F::TILE_BYTES, from[i], F::TILE_BYTES, full + to);
+                if (i < count)
+                    start_bulk_copy(memory + to * STEP_BYTES + i * F::TILE_BYTES, from[i], F::TILE_BYTES, full + to);
         });
     }
 

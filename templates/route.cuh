@@ -11,7 +11,8 @@ namespace qgen {
 QGEN_DEVICE void count_tiles(const Product &p, const int *counts, int *starts) {
     int before = 0;
     for (int first = 0; first <= p.experts; first += 32) {
-        const int expert = first + lane_index(), own = expert < p.experts ? divide_up(counts[expert], p.tile_tokens) : 0;
+        const int expert = first + lane_index(),
+                  own = expert < p.experts ? divide_up(counts[expert], p.tile_tokens) : 0;
         int sum = own;
         QGEN_UNROLL for (int step = 1; step < 32; step *= 2) {
             const int lower = shuffle(sum, (lane_index() - step) & 31);
@@ -44,7 +45,8 @@ QGEN_DEVICE void sort_tokens(const Product &p) {
         const int place = starts[expert] * p.tile_tokens + rank;
         routes.places[token] = place, routes.tokens[place] = token;
         if (rank % p.tile_tokens == 0)
-            routes.tiles[place / p.tile_tokens] = {uint32_t(expert), uint32_t(smaller(p.tile_tokens, counts[expert] - rank))};
+            routes.tiles[place / p.tile_tokens] = {uint32_t(expert),
+                                                   uint32_t(smaller(p.tile_tokens, counts[expert] - rank))};
     }
     for (int tile = starts[p.experts] + threadIdx.x; tile < p.token_tiles; tile += blockDim.x) routes.tiles[tile] = {};
 }

@@ -7,7 +7,9 @@ namespace qgen {
 QGEN_DEVICE int lane_index() { return threadIdx.x % 32; }
 QGEN_DEVICE int quad_index() { return threadIdx.x % 32 / 4; }  // "g": a fragment's row, or its column
 QGEN_DEVICE int place_in_quad() { return threadIdx.x % 4; }    // "t"
-QGEN_DEVICE int warp_index() { return shuffle(int(threadIdx.x / 32), 0); }  // the shuffle tells the compiler it is uniform
+QGEN_DEVICE int warp_index() {
+    return shuffle(int(threadIdx.x / 32), 0);
+}  // the shuffle tells the compiler it is uniform
 QGEN_DEVICE int warp_count() { return blockDim.x / 32; }
 QGEN_DEVICE int64_t thread_in_grid() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 

@@ -13,17 +13,21 @@ struct Routes {
     int *places;   // by token; -1 if its id names no expert
 
     QGEN_DEVICE explicit Routes(const Product &p)
-        : tiles(p.in_scratch<uint2>(p.routes_at)), tokens(reinterpret_cast<int *>(tiles + p.token_tiles)),
+        : tiles(p.in_scratch<uint2>(p.routes_at)),
+          tokens(reinterpret_cast<int *>(tiles + p.token_tiles)),
           places(tokens + int64_t(p.token_tiles) * p.tile_tokens) {}
 };
 
 QGEN_DEVICE bool names_expert(const Product &p, int64_t id) { return uint64_t(id) < uint64_t(p.experts); }
-QGEN_DEVICE int place_of(const Product &p, int token) { return p.routes_at ? int(load4(Routes(p).places + token)) : token; }
+QGEN_DEVICE int place_of(const Product &p, int token) {
+    return p.routes_at ? int(load4(Routes(p).places + token)) : token;
+}
 
 // The result of a token that has no expert: zeros for the id -1, and NaN for any other. A warp writes it.
 QGEN_DEVICE void store_unrouted(const Product &p, int token, int64_t id) {
     const float value = id == -1 ? 0 : not_a_number();
-    QGEN_ROLLED for (int row = 4 * lane_index(); row < p.rows; row += 128) store_four(p, token, row, {value, value, value, value});
+    QGEN_ROLLED for (int row = 4 * lane_index(); row < p.rows; row += 128)
+        store_four(p, token, row, {value, value, value, value});
 }
 
 struct TokenTile {
@@ -44,7 +48,9 @@ struct TokenTile {
         expert = shuffle(expert, 0), count = shuffle(count, 0);  // tells the compiler that they are uniform
     }
 
-    QGEN_DEVICE int token(const Product &p, int n) const { return p.routes_at ? int(load4(Routes(p).tokens + first + n)) : first + n; }
+    QGEN_DEVICE int token(const Product &p, int n) const {
+        return p.routes_at ? int(load4(Routes(p).tokens + first + n)) : first + n;
+    }
 };
 
 }  // namespace qgen

@@ -29,6 +29,7 @@ class Decoder:
     scale: GroupValue
     offset: GroupValue | None
     row_factor: Expr | None  # the part of the scale that is kept in a vector beside the tiles
+    row_factor_code: str | None
     arrays: dict[str, list[int]]
 
     @property
@@ -59,7 +60,8 @@ def decoder_for(spec: Spec) -> Decoder:
     scale = group_value(factors, "row_factor") if row_factor else group_value(factors)
     offset = group_value([spec.offset]) if spec.offset else None
     strategy = choose_strategy(spec, tile, emitter)
-    return Decoder(spec, tile.finish(), strategy, group, operands, scale, offset, row_factor, emitter.arrays)
+    row_code = emitter.as_float(inline_formulas(spec, row_factor)) if row_factor else None
+    return Decoder(spec, tile.finish(), strategy, group, operands, scale, offset, row_factor, row_code, emitter.arrays)
 
 
 def _split_scale(spec: Spec) -> tuple[Expr | None, list[Expr]]:
@@ -69,7 +71,7 @@ def _split_scale(spec: Spec) -> tuple[Expr | None, list[Expr]]:
     """
     head, factors = spec.scale, list[Expr]()
     while not spec.offset and is_float(head, spec.float_names):
-        if head.names() and not any(field.per for field in spec.fields_of(head)):
+        if head.names() and not any(field.per or field.type == "trit" for field in spec.fields_of(head)):
             return head, factors
         if head.op != "mul":
             break

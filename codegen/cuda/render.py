@@ -9,7 +9,9 @@ from pathlib import Path
 import jinja2
 
 from qgen.codegen.cuda.decoder import decoder_for
+from qgen.codegen.cuda.expressions import value_of, variable
 from qgen.codegen.cuda.kernels import WGMMA_TOKENS, Kernel
+from qgen.codegen.cuda.repack import repack_for
 from qgen.codegen.language.spec import Spec
 
 TEMPLATES = Path(str(files("qgen") / "templates"))
@@ -47,6 +49,21 @@ def _emulator_headers() -> dict[str, str]:
 def decoder_source(spec: Spec) -> str:
     decoder = decoder_for(spec)
     return _render("decoder.cuh.j2", **vars(decoder), shared_table_bytes=decoder.shared_table_bytes)
+
+
+def storage_source(spec: Spec) -> str:
+    """For C++ programs: what the runtime otherwise works out in Python when it loads weights."""
+    decoder = decoder_for(spec)
+    fields = {
+        variable(field): (
+            "float" if field.is_float else "uint32_t",
+            spec.header.positions[field.name][0].tolist(),
+            value_of(field, f"raw_{variable(field)}"),
+        )
+        for field in spec.fields_of(decoder.row_factor)
+    }
+    values = {"spec": spec, "repack": repack_for(decoder), "row_fields": fields}
+    return _render("storage.cuh.j2", **values, row_factor=decoder.row_factor_code)
 
 
 def symbol(spec: Spec | None, kernel: Kernel) -> str:

@@ -1,10 +1,12 @@
 """Weights to packed rows, for any format, on NumPy or CuPy arrays."""
 
 import math
+from functools import cache
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from qgen.codegen.errors import Error
 from qgen.codegen.language.spec import Spec
@@ -13,9 +15,7 @@ from qgen.codegen.reference.modules import module_of
 from qgen.codegen.reference.search import Search
 
 _LEAST_IMPORTANCE = 1e-6  # of a group's largest, so that no weight is free to go anywhere
-import os
-
-POWER = float(os.environ.get("POWER", 0))
+_libraries = cache(ThreadpoolController)
 
 
 def quantize(spec: Spec, values: Any, importance: Any = None) -> Any:
@@ -30,11 +30,12 @@ def quantize(spec: Spec, values: Any, importance: Any = None) -> Any:
     for start in range(0, len(packed), step):
         rows = xp.arange(start, min(start + step, len(packed)))
         where = xp.unravel_index(rows, leading) if leading else (None,)  # copies no more than these rows
-        with np.errstate(all="ignore"):
+        # The matrix products are small: more threads gain nothing, and crawl when the cores are busy.
+        with np.errstate(all="ignore"), _libraries().limit(limits=1, user_api="blas"):
             chunk = values[where].astype(np.float32)
             if not xp.isfinite(chunk).all():
                 raise Error("the weights hold a NaN, an infinity, or a number beyond float32")
-            search = Search(spec, chunk, _weights(spec, chunk, importance[where]))
+            search = Search(spec, chunk, _weights(spec, importance[where]))
             packed[start : start + step] = pack_nearest(spec, search.raws())
     return packed.reshape(*leading, packed.shape[1])
 
@@ -66,17 +67,12 @@ def _checked_importance(xp: Any, importance: Any, shape: tuple[int, ...]) -> Any
     return spread
 
 
-def _weights(spec: Spec, values: Any, importance: Any) -> Any:
+def _weights(spec: Spec, importance: Any) -> Any:
     """What each squared error is multiplied by. A group without any importance is fitted as if unweighted."""
-    xp, (rows, columns) = module_of(values), values.shape
+    xp, (rows, columns) = module_of(importance), importance.shape
     peaks = importance.max(axis=1, keepdims=True)
     weights = (importance / xp.where(peaks > 0, peaks, 1)).astype(np.float32)
-    means = weights.mean(axis=1).clip(_LEAST_IMPORTANCE, None)[:, None, None]
+    means = xp.where(peaks[:, 0] > 0, weights.mean(axis=1), np.float32(1))[:, None, None]
     groups = weights.reshape(rows, -1, spec.group_size(columns))
     largest = groups.max(axis=2, keepdims=True)
-    weights = xp.maximum(groups, xp.where(largest > 1e-20, _LEAST_IMPORTANCE * largest, means)).reshape(rows, columns)
-    if POWER:
-        blocks = values.reshape(rows, -1, spec.block)
-        squares = (blocks / abs(blocks).max(axis=(1, 2), keepdims=True).clip(1e-37, None)) ** 2 + np.float32(1e-12)
-        weights = weights * ((squares + squares.mean(axis=2, keepdims=True)) ** POWER).reshape(rows, columns)
-    return weights
+    return xp.maximum(groups, xp.where(largest > 1e-20, _LEAST_IMPORTANCE * largest, means)).reshape(rows, columns)

@@ -8,6 +8,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,15 @@ from qgen.codegen.reference.modules import module_of
 from qgen.codegen.reference.rounding import Rounder
 
 _STIFF = 1e12  # the weight that holds an offset at zero
+
+# Trials. A slack is how many steps past the last level the largest weight is put.
+_SLACKS = np.linspace(-0.9, 1.8, 10).tolist()
+_SLACKS_AND_ANCHORS = list(product((-0.6, 0, 0.4, 0.8, 1.3), (0, 0.5, 1)))  # an anchor is the point that stays exact
+_GRID_GAINS = {1: (0.85, 1, 1.18), 2: (0.9, 1.1)}  # by the number of signs to try
+
+# Steps of the scale and the offset. Each costs a grid a whole search, so grids try only the first of each list.
+_MOVES = [(-1, 0), (1, 0)], [(-2, 0), (2, 0)]
+_MOVES_WITH_OFFSET = [(-1, 0), (1, 0), (0, -1), (0, 1)], [(1, 1), (-1, -1), (1, -1), (-1, 1)]
 
 
 class _Parts(NamedTuple):
@@ -137,15 +147,15 @@ class Search:
             if rounder.is_grid:
                 mean = (self.w * x).sum(axis=0) / self.w_sums * (self.sparse_signs == 0) if self.parts.offset else zeros
                 rms = xp.sqrt(((x - mean) ** 2).mean(axis=0)) * np.float32(sign / max(rounder.rms, 1))
-                yield from ((rms * np.float32(gain), mean) for gain in GRID[len(signs) > 1])
+                yield from ((rms * np.float32(gain), mean) for gain in _GRID_GAINS[len(signs)])
             elif self.parts.offset:
-                for slack, anchor in OFFS:
+                for slack, anchor in _SLACKS_AND_ANCHORS:
                     scale = (highest - lowest) * np.float32(sign / max(high - low + slack * step, 0.5))
                     level = low + anchor * (high - low) if sign > 0 else high - anchor * (high - low)
                     yield scale, lowest + np.float32(anchor) * (highest - lowest) - scale * np.float32(level)
             else:
                 above, below = (highest, lowest) if sign > 0 else (-lowest, -highest)
-                for slack in SLACKS:
+                for slack in _SLACKS:
                     up, down = (
                         np.float32(1 / (abs(end) + max(slack * step, -abs(end) / 3))) * (end > 0)
                         for end in (high or -1, -low or -1)
@@ -203,7 +213,8 @@ class Search:
         ladder, other = self.parts.scale, self.parts.offset
         moves_scale, moves_offset = self._steps_alone(ladder), other and self._steps_alone(other)
         start, best = (scale, offset), self._try(*self._values(scale, offset))
-        for scale_steps, offset_steps in MOVES[bool(other), self.parts.rounder.is_grid]:
+        near, far = _MOVES_WITH_OFFSET if other else _MOVES
+        for scale_steps, offset_steps in near if self.parts.rounder.is_grid else near + far:
             if (scale_steps and not moves_scale) or (offset_steps and not moves_offset):
                 continue
             moved_scale = ladder.stepped(start[0], scale_steps) if scale_steps else start[0]
@@ -235,14 +246,3 @@ class Search:
     def _floats_refitted(ladder: Ladder, choice: Choice, targets: Any, curvatures: Any, given: Any) -> Choice:
         floats = [rank for rank, factor in enumerate(ladder.factors) if factor.is_float]
         return ladder.refit(choice, floats[-1], targets, curvatures, given) if floats else choice
-
-
-SLACKS = np.linspace(-0.9, 1.8, 10).tolist()
-OFFS = [(slack, anchor) for slack in (-0.6, 0, 0.4, 0.8, 1.3) for anchor in (0, 0.5, 1)]
-GRID = {False: (0.85, 1, 1.18), True: (0.9, 1.1)}
-MOVES = {
-    (False, False): [(-1, 0), (1, 0), (-2, 0), (2, 0)],
-    (False, True): [(-1, 0), (1, 0)],
-    (True, False): [(-1, 0), (1, 0), (0, -1), (0, 1), (1, 1), (-1, -1), (1, -1), (-1, 1)],
-    (True, True): [(-1, 0), (1, 0), (0, -1), (0, 1)],
-}

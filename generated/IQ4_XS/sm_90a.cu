@@ -23,12 +23,6 @@ QGEN_KERNEL(qgen_IQ4_XS_mmvq_tokens1_strips1_lane2_regs128, qgen::Product, QGEN_
     mmvq<Decoder, GroupColumns<Decoder, 1, 1>, LaneRing<Decoder, 1, 2>>(arguments);
 }
 
-QGEN_KERNEL(qgen_IQ4_XS_mmvq_tokens2_strips1_lane2_regs128, qgen::Product, QGEN_REGISTERS(128)) {
-    using namespace qgen;
-    using format_IQ4_XS::Decoder;
-    mmvq<Decoder, GroupColumns<Decoder, 2, 1>, LaneRing<Decoder, 1, 2>>(arguments);
-}
-
 QGEN_KERNEL(qgen_IQ4_XS_mmvq_tokens4_strips1_lane1_regs112, qgen::Product, QGEN_REGISTERS(112)) {
     using namespace qgen;
     using format_IQ4_XS::Decoder;
@@ -59,10 +53,10 @@ QGEN_KERNEL(qgen_IQ4_XS_mmq_hopper_tokens64_warps8_columns256_depth2_regs255, qg
     mmq_hopper<Decoder, 64, 8, 256, 2>(arguments);
 }
 
-QGEN_KERNEL(qgen_IQ4_XS_mmq_hopper_tokens128_warps8_columns256_depth2_regs255, qgen::Product, QGEN_REGISTERS(255)) {
+QGEN_KERNEL(qgen_IQ4_XS_mmq_hopper_tokens128_warps8_columns128_depth2_regs255, qgen::Product, QGEN_REGISTERS(255)) {
     using namespace qgen;
     using format_IQ4_XS::Decoder;
-    mmq_hopper<Decoder, 128, 8, 256, 2>(arguments);
+    mmq_hopper<Decoder, 128, 8, 128, 2>(arguments);
 }
 
 QGEN_KERNEL(qgen_IQ4_XS_mmq_hopper_tokens256_warps8_columns128_depth2_regs255, qgen::Product, QGEN_REGISTERS(255)) {

@@ -17,25 +17,25 @@ QGEN_KERNEL(qgen_TQ2_0_dequantize, qgen::Product, QGEN_THREADS(256)) {
     dequantize<Decoder>(arguments);
 }
 
-QGEN_KERNEL(qgen_TQ2_0_mmvq_tokens1_strips1_bulk2_regs64, qgen::Product, QGEN_REGISTERS(64)) {
+QGEN_KERNEL(qgen_TQ2_0_mmvq_tokens1_strips1_lane2_regs128, qgen::Product, QGEN_REGISTERS(128)) {
     using namespace qgen;
     using format_TQ2_0::Decoder;
-    mmvq<Decoder, GroupColumns<Decoder, 1, 1>, BulkRing<Decoder, 1, 2>>(arguments);
+    mmvq<Decoder, GroupColumns<Decoder, 1, 1>, LaneRing<Decoder, 1, 2>>(arguments);
 }
 
-QGEN_KERNEL(qgen_TQ2_0_mmvq_tokens4_strips2_lane1_regs224, qgen::Product, QGEN_REGISTERS(224)) {
+QGEN_KERNEL(qgen_TQ2_0_mmvq_tokens4_strips1_lane1_regs112, qgen::Product, QGEN_REGISTERS(112)) {
     using namespace qgen;
     using format_TQ2_0::Decoder;
-    mmvq<Decoder, FoldedColumns<Decoder, 2>, LaneRing<Decoder, 2, 1>>(arguments);
+    mmvq<Decoder, FoldedColumns<Decoder, 1>, LaneRing<Decoder, 1, 1>>(arguments);
 }
 
-QGEN_KERNEL(qgen_TQ2_0_mmvq_tokens8_strips2_lane1_regs224, qgen::Product, QGEN_REGISTERS(224)) {
+QGEN_KERNEL(qgen_TQ2_0_mmvq_tokens8_strips1_lane1_regs112, qgen::Product, QGEN_REGISTERS(112)) {
     using namespace qgen;
     using format_TQ2_0::Decoder;
-    mmvq<Decoder, TokenColumns<Decoder, 8, 2>, LaneRing<Decoder, 2, 1>>(arguments);
+    mmvq<Decoder, TokenColumns<Decoder, 8, 1>, LaneRing<Decoder, 1, 1>>(arguments);
 }
 
-QGEN_KERNEL(qgen_TQ2_0_mmvq_tokens16_strips2_lane1_regs224, qgen::Product, QGEN_REGISTERS(224)) {
+QGEN_KERNEL(qgen_TQ2_0_mmvq_tokens16_strips2_lane1_regs255, qgen::Product, QGEN_REGISTERS(255)) {
     using namespace qgen;
     using format_TQ2_0::Decoder;
     mmvq<Decoder, TokenColumns<Decoder, 16, 2>, LaneRing<Decoder, 2, 1>>(arguments);
@@ -53,10 +53,10 @@ QGEN_KERNEL(qgen_TQ2_0_mmq_hopper_tokens64_warps8_columns256_depth2_regs255, qge
     mmq_hopper<Decoder, 64, 8, 256, 2>(arguments);
 }
 
-QGEN_KERNEL(qgen_TQ2_0_mmq_hopper_tokens128_warps8_columns256_depth2_regs255, qgen::Product, QGEN_REGISTERS(255)) {
+QGEN_KERNEL(qgen_TQ2_0_mmq_hopper_tokens128_warps8_columns128_depth2_regs255, qgen::Product, QGEN_REGISTERS(255)) {
     using namespace qgen;
     using format_TQ2_0::Decoder;
-    mmq_hopper<Decoder, 128, 8, 256, 2>(arguments);
+    mmq_hopper<Decoder, 128, 8, 128, 2>(arguments);
 }
 
 QGEN_KERNEL(qgen_TQ2_0_mmq_hopper_tokens256_warps8_columns128_depth2_regs255, qgen::Product, QGEN_REGISTERS(255)) {

@@ -6,13 +6,16 @@ namespace qgen {
 
 QGEN_DEVICE float4 with_bias(const Product &p, const uint8_t *bias, int expert, int row, float4 v) {
     if (!bias) return v;
-    const auto at = [&](int i) { return load_one(p.type, bias, int64_t(expert) * p.rows + smaller(row + i, p.rows - 1)); };
+    const auto at = [&](int i) {
+        return load_one(p.type, bias, int64_t(expert) * p.rows + smaller(row + i, p.rows - 1));
+    };
     return v + float4{at(0), at(1), at(2), at(3)};
 }
 
 QGEN_DEVICE float activated(Activation activation, float v) {
     if (activation == GELU) return 0.5f * v * (1 + error_function(v * 0.70710678f));
-    const float logit = activation == SILU ? v : 1.59576912f * (v + 0.044715f * v * v * v);  // 1 + tanh(u) = 2 sigmoid(2u)
+    const float logit =
+        activation == SILU ? v : 1.59576912f * (v + 0.044715f * v * v * v);  // 1 + tanh(u) = 2 sigmoid(2u)
     return v * reciprocal(1 + exponential(-logit));
 }
 

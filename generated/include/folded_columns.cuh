@@ -16,7 +16,8 @@ template <class F, int STRIPS_> class FoldedColumns {
     static constexpr int SHARED_BYTES_A_BLOCK = 0;
 
     QGEN_DEVICE FoldedColumns(const Product &p, const TokenTile &tokens, uint8_t *)
-        : blocks(p.in_scratch<const PreparedBlock>(0)), lane(quad_index() % 4 < tokens.count ? lane_index() % 16 : place_in_quad()) {}
+        : blocks(p.in_scratch<const PreparedBlock>(0)),
+          lane(quad_index() % 4 < tokens.count ? lane_index() % 16 : place_in_quad()) {}
 
     QGEN_DEVICE void start(const Product &, int block) {
         QGEN_UNROLL for (int piece = 0; piece < PIECES; piece++) fetch_piece(block, piece);
@@ -35,8 +36,10 @@ template <class F, int STRIPS_> class FoldedColumns {
         QGEN_UNROLL for (int group = 0; group < 2 * PIECES; group++) {
             const int piece = group / 2, slot = S::slot_of(group), owner = 2 * result_side() + piece % 2;
             QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-                const float2 scales = {shuffle_in_quad(values[strip].scales[0][slot], owner), shuffle_in_quad(values[strip].scales[1][slot], owner)};
-                add_terms(results.sums[strip][piece % 2], dots(w[strip], table, group), of_group(x_scales[piece], group), scales);
+                const float2 scales = {shuffle_in_quad(values[strip].scales[0][slot], owner),
+                                       shuffle_in_quad(values[strip].scales[1][slot], owner)};
+                add_terms(results.sums[strip][piece % 2], dots(w[strip], table, group),
+                          of_group(x_scales[piece], group), scales);
             }
             if (group % 2) fetch_piece(next_block, piece);
         }
@@ -58,7 +61,8 @@ template <class F, int STRIPS_> class FoldedColumns {
         int4 c = magic_sums();
         QGEN_UNROLL for (int far = 0; far < 2 / S::PARTS; far++) {
             const uint2 column = only_if(column_side() == far + S::own_part(), of_group(x_levels[group / 2], group));
-            c = mma_int8<F::SIGNED>(c, F::levels(w, group + 4 * far, 0, table), F::levels(w, group + 4 * far, 1, table), column);
+            c = mma_int8<F::SIGNED>(c, F::levels(w, group + 4 * far, 0, table), F::levels(w, group + 4 * far, 1, table),
+                                    column);
         }
         return c;
     }

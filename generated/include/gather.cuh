@@ -12,7 +12,8 @@ QGEN_DEVICE void gather(const Gather &g) {
     if (item >= g.count) return;
     const uint8_t *from = g.from;
     int64_t rest = item;
-    for (int axis = g.dimensions - 1; axis >= 0; axis--) from += rest % g.shape[axis] * g.strides[axis], rest /= g.shape[axis];
+    for (int axis = g.dimensions - 1; axis >= 0; axis--)
+        from += rest % g.shape[axis] * g.strides[axis], rest /= g.shape[axis];
     for (int byte = 0; byte < g.item_bytes; byte++) g.to[item * g.item_bytes + byte] = uint8_t(load1(from + byte));
 }
 

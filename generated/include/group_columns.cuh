@@ -1,6 +1,6 @@
-// MMVQ's inner step for one or two tokens, which the thread block quantizes itself, into shared memory. The columns of the
-// mma stand for the scale groups of one token, so a lane ends up with the dot products of its own slots, and scales are
-// applied once a tile.
+// MMVQ's inner step for one or two tokens, which the thread block quantizes itself, into shared memory. The columns of
+// the mma stand for the scale groups of one token, so a lane ends up with the dot products of its own slots, and scales
+// are applied once a tile.
 #pragma once
 #include "int8.cuh"
 #include "token_tiles.cuh"
@@ -21,10 +21,12 @@ template <class F, int TOKENS_, int STRIPS_> class GroupColumns {
     static constexpr int TOKENS = TOKENS_, STRIPS = STRIPS_, COLUMN_TILES = 1;
     static constexpr int SHARED_BYTES_A_BLOCK = TOKENS * sizeof(Block);
 
-    QGEN_DEVICE GroupColumns(const Product &p, const TokenTile &tile, uint8_t *shared) : x(reinterpret_cast<Block *>(shared)) {
+    QGEN_DEVICE GroupColumns(const Product &p, const TokenTile &tile, uint8_t *shared)
+        : x(reinterpret_cast<Block *>(shared)) {
         QGEN_UNROLL for (int token = 0; token < TOKENS; token++) inputs[token] = input_of(p, tile.first + token);
         QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
-            if (const int at = 128 * thread_in_grid(); at < p.columns * type_bytes(p.type)) prefetch_to_l2(inputs[token] + at);
+            if (const int64_t at = 128 * thread_in_grid(); at < p.columns * type_bytes(p.type))
+                prefetch_to_l2(inputs[token] + at);
     }
 
     // Quantizes the tokens. Many loads are in flight at once, so that their latency is paid once.
@@ -56,7 +58,8 @@ template <class F, int TOKENS_, int STRIPS_> class GroupColumns {
             // With two parts, column g serves group g % 4 of each chain.
             const int chain = group / CHAIN_LENGTH, column = 2 * S::owner_of(group, S::own_part()) + group % 2;
             QGEN_UNROLL for (int token = 0; token < TOKENS; token++) {
-                if (group % CHAIN_LENGTH == 0) levels[token] = tokens[token].levels[4 * group + lane_index() % (4 * CHAIN_LENGTH)];
+                if (group % CHAIN_LENGTH == 0)
+                    levels[token] = tokens[token].levels[4 * group + lane_index() % (4 * CHAIN_LENGTH)];
                 columns[token] = only_if(quad_index() == column, levels[token]);
             }
             QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
@@ -94,17 +97,19 @@ template <class F, int TOKENS_, int STRIPS_> class GroupColumns {
         if constexpr (F::HAS_OFFSET) to.slots[1][owner][slot] = sum;
     }
 
-    QGEN_DEVICE void apply_scales(const typename F::Tile (&w)[STRIPS], const Block *tokens, const int4 (&dots)[STRIPS][TOKENS][S::PARTS]) {
+    QGEN_DEVICE void apply_scales(const typename F::Tile (&w)[STRIPS], const Block *tokens,
+                                  const int4 (&dots)[STRIPS][TOKENS][S::PARTS]) {
         QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
             GroupValues<F> values;
             values.decode(w[strip]);
             if constexpr (F::HAS_OFFSET)
-                add_offsets(results.offsets[strip], values, tokens[smaller(quad_index(), TOKENS - 1)].slots[1][place_in_quad()]);
+                add_offsets(results.offsets[strip], values,
+                            tokens[smaller(quad_index(), TOKENS - 1)].slots[1][place_in_quad()]);
             QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
                 QGEN_UNROLL for (int slot = 0; slot < S::COUNT; slot++) {
                     const int4 c = dots[strip][token][slot / 2];
                     const float x_scale = tokens[token].slots[0][place_in_quad()][slot];
-                    float(&sums)[2] = results.sums[strip][token];
+                    float (&sums)[2] = results.sums[strip][token];
                     sums[0] = add_term(sums[0], slot % 2 ? c.y : c.x, x_scale, values.scales[0][slot]);
                     sums[1] = add_term(sums[1], slot % 2 ? c.w : c.z, x_scale, values.scales[1][slot]);
                 }

@@ -32,7 +32,8 @@ QGEN_DEVICE uint2 only_if(bool wanted, uint2 levels) {
     return {levels.x * kept_in_register(wanted), levels.y * kept_in_register(wanted)};
 }
 
-// Adds offset * (sum of activations) for a whole tile. `x_sums` are those of this lane's slots, for the token of column g.
+// Adds offset * (sum of activations) for a whole tile. `x_sums` are those of this lane's slots, for the token of column
+// g.
 template <class F> QGEN_DEVICE void add_offsets(float4 &c, const GroupValues<F> &values, const float *x_sums) {
     const auto pair = [](const float *v) { return float2{v[0], v[1]}; };
     QGEN_UNROLL for (int slot = 0; slot < Slots<F::GROUP>::COUNT; slot += 2)

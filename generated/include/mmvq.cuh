@@ -1,9 +1,11 @@
 // MMVQ: up to 16 tokens on int8 tensor cores.
 //
-// A thread block owns a few strips. K is cut into slices, by the matrix's shape alone; a team has one warp for each slice, and the block's
-// teams share out its strips. Slices are added in order, so no other choice can change a result's bits.
+// A thread block owns a few strips. K is cut into slices, by the matrix's shape alone; a team has one warp for each
+// slice, and the block's teams share out its strips. Slices are added in order, so no other choice can change a
+// result's bits.
 //
-// Shared memory: the table, each warp's ring, any quantized tokens, then the slices' results as [slice][strip][token][16 rows].
+// Shared memory: the table, each warp's ring, any quantized tokens, then the slices' results as
+// [slice][strip][token][16 rows].
 #pragma once
 #include "finish.cuh"
 #include "folded_columns.cuh"
@@ -26,14 +28,17 @@ QGEN_DEVICE void store_slice(const Columns &columns, int strip, float2 row_facto
     }
 }
 
-template <int TOKENS> QGEN_DEVICE void add_slices(const Product &p, const TokenTile &tile, const float *slices, Range strips) {
+template <int TOKENS>
+QGEN_DEVICE void add_slices(const Product &p, const TokenTile &tile, const float *slices, Range strips) {
     constexpr int QUARTERS = TOKENS * 4;  // of one strip's results
     const int each = strips.size() * QUARTERS;
     QGEN_ROLLED for (uint32_t i = threadIdx.x; i < each >> p.gated(); i += blockDim.x) {
-        const int strip = i / QUARTERS, n = i / 4 % TOKENS, row = TILE_ROWS * ((strips.begin >> p.gated()) + strip) + i % 4 * 4;
+        const int strip = i / QUARTERS, n = i / 4 % TOKENS,
+                  row = TILE_ROWS * ((strips.begin >> p.gated()) + strip) + i % 4 * 4;
         if (n >= tile.count) continue;
         finish(p, tile.expert, tile.token(p, n), row, [&](int matrix) {
-            const float4 *from = reinterpret_cast<const float4 *>(slices) + ((strip << p.gated()) + matrix) * QUARTERS + i % QUARTERS;
+            const float4 *from =
+                reinterpret_cast<const float4 *>(slices) + ((strip << p.gated()) + matrix) * QUARTERS + i % QUARTERS;
             float4 sum = {};
             QGEN_IN_FOURS for (int slice = 0; slice < p.splits; slice++) sum = sum + from[slice * each];
             return sum;
@@ -46,7 +51,8 @@ template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Produc
     if (p.early) let_next_kernel_start();
 
     const int share = p.shares.remainder(blockIdx.x), warp = warp_index(), slice = p.splits.remainder(warp);
-    const Range own = Range{0, p.strips()}.part(share, p.shares), all_strips = {own.begin << p.gated(), own.end << p.gated()};
+    const Range own = Range{0, p.strips()}.part(share, p.shares),
+                all_strips = {own.begin << p.gated(), own.end << p.gated()};
     const Range strips = all_strips.part(p.splits.quotient(warp), p.teams);
     const Range blocks = Range{0, p.blocks()}.part(slice, p.splits);
     uint8_t *rings = shared_memory() + F::SHARED_TABLE_BYTES, *quantized = rings + warp_count() * Ring::BYTES;
@@ -66,7 +72,8 @@ template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Produc
     columns.start(p, blocks.begin);
     QGEN_ROLLED for (int first = strips.begin; first < strips.end; first += STRIPS) {
         float2 factors[STRIPS];
-        QGEN_UNROLL for (int i = 0; i < STRIPS; i++) factors[i] = row_factors<F>(p, tile.expert, smaller(first + i, strips.end - 1));
+        QGEN_UNROLL for (int i = 0; i < STRIPS; i++)
+            factors[i] = row_factors<F>(p, tile.expert, smaller(first + i, strips.end - 1));
         columns.clear();
         QGEN_ROLLED for (int block = blocks.begin; block < blocks.end; block++) {
             typename F::Tile tiles[STRIPS];

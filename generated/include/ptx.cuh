@@ -1,5 +1,6 @@
 // Every hardware instruction that the kernels use. emulator/ptx.cuh is its twin for the host.
-// No CUDA header is included, so that NVRTC needs no toolkit. What Turing (sm_75) lacks is made from older instructions.
+// No CUDA header is included, so that NVRTC needs no toolkit. What Turing (sm_75) lacks is made from older
+// instructions.
 #pragma once
 
 #define QGEN_DEVICE __device__ __forceinline__
@@ -77,7 +78,9 @@ QGEN_DEVICE uint32_t to_f16x2(float low, float high) {
 #if __CUDA_ARCH__ >= 800
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
 #else
-    asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }" : "=r"(pair) : "f"(low), "f"(high));
+    asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
 #endif
     return pair;
 }
@@ -96,8 +99,10 @@ QGEN_DEVICE uint32_t multiply_add_f16x2(uint32_t a, uint32_t b, uint32_t c) {
     return c;
 }
 QGEN_DEVICE uint32_t twice(uint32_t pair, int half) {  // the assembler folds this into the instruction that uses it
-    if (half) asm("{ .reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {h, h}; }" : "+r"(pair));
-    else asm("{ .reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {l, l}; }" : "+r"(pair));
+    if (half)
+        asm("{ .reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {h, h}; }" : "+r"(pair));
+    else
+        asm("{ .reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {l, l}; }" : "+r"(pair));
     return pair;
 }
 
@@ -182,13 +187,16 @@ template <int PENDING> QGEN_DEVICE void wait_for_copies() {}
 
 template <bool SIGNED> QGEN_DEVICE int4 mma_int8(int4 c, uint2 row0, uint2 row8, uint2 column) {
     int4 d;
-#define QGEN_MMA(type)                                                                                              \
-    asm("mma.sync.aligned.m16n8k32.row.col.s32." type ".s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%11,%12,%13};" \
-        : "=r"(d.x), "=r"(d.y), "=r"(d.z), "=r"(d.w)                                                                \
-        : "r"(row0.x), "r"(row8.x), "r"(row0.y), "r"(row8.y), "r"(column.x), "r"(column.y), "r"(c.x), "r"(c.y),     \
+#define QGEN_MMA(type)                                                                                          \
+    asm("mma.sync.aligned.m16n8k32.row.col.s32." type                                                           \
+        ".s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%11,%12,%13};"                                     \
+        : "=r"(d.x), "=r"(d.y), "=r"(d.z), "=r"(d.w)                                                            \
+        : "r"(row0.x), "r"(row8.x), "r"(row0.y), "r"(row8.y), "r"(column.x), "r"(column.y), "r"(c.x), "r"(c.y), \
           "r"(c.z), "r"(c.w))
-    if constexpr (SIGNED) QGEN_MMA("s8");
-    else QGEN_MMA("u8");
+    if constexpr (SIGNED)
+        QGEN_MMA("s8");
+    else
+        QGEN_MMA("u8");
 #undef QGEN_MMA
     return d;
 }
@@ -212,11 +220,14 @@ QGEN_DEVICE float4 mma_float(float4 c, float2 row0, float2 row8, float2 column) 
 #else
 
 template <bool SIGNED> QGEN_DEVICE void mma_quarter(int &even, int &odd, uint32_t row, uint32_t column) {
-#define QGEN_MMA(type)                                                                    \
+#define QGEN_MMA(type)                                                                       \
     asm("mma.sync.aligned.m8n8k16.row.col.s32." type ".s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};" \
-        : "+r"(even), "+r"(odd) : "r"(row), "r"(column))
-    if constexpr (SIGNED) QGEN_MMA("s8");
-    else QGEN_MMA("u8");
+        : "+r"(even), "+r"(odd)                                                              \
+        : "r"(row), "r"(column))
+    if constexpr (SIGNED)
+        QGEN_MMA("s8");
+    else
+        QGEN_MMA("u8");
 #undef QGEN_MMA
 }
 template <bool SIGNED> QGEN_DEVICE int4 mma_int8(int4 c, uint2 row0, uint2 row8, uint2 column) {
@@ -227,10 +238,12 @@ template <bool SIGNED> QGEN_DEVICE int4 mma_int8(int4 c, uint2 row0, uint2 row8,
 
 QGEN_DEVICE float4 mma_float(float4 c, float2 row0, float2 row8, float2 column) {
     QGEN_UNROLL for (int k = 0; k < 8; k++) {
-        const float a0 = shuffle_in_quad(k % 2 ? row0.y : row0.x, k / 2), a8 = shuffle_in_quad(k % 2 ? row8.y : row8.x, k / 2);
+        const float a0 = shuffle_in_quad(k % 2 ? row0.y : row0.x, k / 2),
+                    a8 = shuffle_in_quad(k % 2 ? row8.y : row8.x, k / 2);
         const float b = k % 2 ? column.y : column.x;
         const float even = shuffle(b, threadIdx.x % 4 * 8 + k / 2), odd = shuffle(b, threadIdx.x % 4 * 8 + 4 + k / 2);
-        c = {multiply_add(a0, even, c.x), multiply_add(a0, odd, c.y), multiply_add(a8, even, c.z), multiply_add(a8, odd, c.w)};
+        c = {multiply_add(a0, even, c.x), multiply_add(a0, odd, c.y), multiply_add(a8, even, c.z),
+             multiply_add(a8, odd, c.w)};
     }
     return c;
 }
@@ -249,20 +262,28 @@ QGEN_DEVICE bool is_chosen_lane() {  // unlike a test of the lane's index, it le
     return chosen;
 }
 QGEN_DEVICE void expect_bytes(uint64_t *barrier, uint32_t bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+                 : "memory");
 }
 QGEN_DEVICE void start_bulk_copy(void *shared, const void *global, uint32_t bytes, uint64_t *barrier) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(barrier)) : "memory");
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                     shared_address(shared)),
+                 "l"(global), "r"(bytes), "r"(shared_address(barrier))
+                 : "memory");
 }
 QGEN_DEVICE void wait_for_barrier(uint64_t *barrier, int parity) {
-    asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
-                 ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+    asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(
+                     shared_address(barrier)),
+                 "r"(parity)
+                 : "memory");
 }
 // Counts to `last` and starts again; true for the caller that reaches it.
 QGEN_DEVICE bool count_arrival(uint32_t *counter, uint32_t last) {
     uint32_t before;
-    asm volatile("atom.shared.inc.u32 %0, [%1], %2;" : "=r"(before) : "r"(shared_address(counter)), "r"(last) : "memory");
+    asm volatile("atom.shared.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "r"(shared_address(counter)), "r"(last)
+                 : "memory");
     return before == last;
 }
 

@@ -44,7 +44,8 @@ template <class F, int TOKENS_, int STRIPS_> class TokenColumns {
                 decoded.decode(w[strip], values[strip], table, group);
                 QGEN_UNROLL for (int part = 0; part < S::PARTS; part++)
                     QGEN_UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++)
-                        add_terms(results.sums[strip][tile][S::owner_of(group, part)], decoded.dots(part, of_group(x[tile].levels[held], group)),
+                        add_terms(results.sums[strip][tile][S::owner_of(group, part)],
+                                  decoded.dots(part, of_group(x[tile].levels[held], group)),
                                   of_group(x[tile].scales[held], group), decoded.scales[part]);
             }
             if (group % 2) fetch_pair(later < 4 ? block : next_block, later % 4);
@@ -69,7 +70,8 @@ template <class F, int TOKENS_, int STRIPS_> class TokenColumns {
         }
     }
     QGEN_DEVICE void fetch_all_sums(int block) {
-        QGEN_UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++) fetch_sums<F>(x[tile].sums, x[tile].blocks[block], x[tile].lane);
+        QGEN_UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++)
+            fetch_sums<F>(x[tile].sums, x[tile].blocks[block], x[tile].lane);
     }
 
     struct {

@@ -20,7 +20,9 @@ QGEN_DEVICE uint32_t narrow(Type type, float low, float high) {
     return type == FLOAT16 ? to_f16x2(low, high) : to_bf16x2(low, high);
 }
 
-QGEN_DEVICE const uint8_t *input_of(const Product &p, int token) { return p.x + p.sharing.quotient(token) * p.x_stride; }
+QGEN_DEVICE const uint8_t *input_of(const Product &p, int token) {
+    return p.x + p.sharing.quotient(token) * p.x_stride;
+}
 
 QGEN_DEVICE int64_t id_of(const Product &p, int64_t token) {
     if (p.id_bytes == 4) return int32_t(load4(p.ids + 4 * token));
@@ -57,8 +59,10 @@ struct EightValues {
 };
 
 QGEN_DEVICE void store_aligned_four(const Product &p, int64_t index, float4 v) {
-    if (p.type == FLOAT32) *reinterpret_cast<float4 *>(p.y + 4 * index) = v;
-    else *reinterpret_cast<uint2 *>(p.y + 2 * index) = {narrow(p.type, v.x, v.y), narrow(p.type, v.z, v.w)};
+    if (p.type == FLOAT32)
+        *reinterpret_cast<float4 *>(p.y + 4 * index) = v;
+    else
+        *reinterpret_cast<uint2 *>(p.y + 2 * index) = {narrow(p.type, v.x, v.y), narrow(p.type, v.z, v.w)};
 }
 
 // Writes four rows of a token's result, or as many as there are. `row` is a multiple of 4.
@@ -69,8 +73,10 @@ QGEN_DEVICE void store_four(const Product &p, int64_t token, int row, float4 v) 
     const float values[] = {v.x, v.y, v.z, v.w};
     QGEN_UNROLL for (int i = 0; i < 4; i++) {
         if (row + i >= p.rows) break;
-        if (p.type == FLOAT32) reinterpret_cast<float *>(p.y)[index + i] = values[i];
-        else reinterpret_cast<uint16_t *>(p.y)[index + i] = uint16_t(narrow(p.type, values[i], 0));
+        if (p.type == FLOAT32)
+            reinterpret_cast<float *>(p.y)[index + i] = values[i];
+        else
+            reinterpret_cast<uint16_t *>(p.y)[index + i] = uint16_t(narrow(p.type, values[i], 0));
     }
 }
 

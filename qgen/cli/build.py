@@ -56,6 +56,7 @@ def source_files(formats: list[Format], gpus: list[Gpu]) -> dict[Path, str]:
     files[Path("shared.cu")] = render.kernels_source(None, _SHARED)
     for fmt in formats:
         files[Path(fmt.name, "decoder.cuh")] = render.decoder_source(fmt)
+        files[Path(fmt.name, "storage.cuh")] = render.storage_source(fmt)
         files |= {Path(fmt.name, f"{gpu.arch}.cu"): render.kernels_source(fmt, usual_kernels(fmt, gpu)) for gpu in gpus}
     return files
 

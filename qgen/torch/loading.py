@@ -101,7 +101,7 @@ class _Filler:
             self.model.set_submodule(name, self._rotary(module))
         elif isinstance(module, nn.Linear | Conv1D | nn.Embedding) and self._is_packed(f"{stem}.weight"):
             packed = self._packed(f"{stem}.weight", module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1])
-            bias = None if getattr(module, "bias", None) is None else self._dense(f"{stem}.bias", module.bias.shape)
+            bias = None if getattr(module, "bias", None) is None else self._dense(f"{stem}.bias", packed.shape[:1])
             self.model.set_submodule(
                 name, Embedding(packed) if isinstance(module, nn.Embedding) else Linear(packed, bias)
             )

@@ -10,7 +10,6 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple
 
 import numpy as np
-import threadpoolctl
 
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format
@@ -86,7 +85,6 @@ def _on_every_core(slabs: Iterable[Slab]) -> Generator[Converted, None, None]:
 
 
 def _start_worker() -> None:
-    threadpoolctl.threadpool_limits(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the work
 
 

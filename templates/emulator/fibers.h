@@ -10,7 +10,9 @@ namespace emulator {
 constexpr int MAX_THREADS = 1024, GUARD_BYTES = 1024;
 constexpr unsigned char POISON = 0xff;  // a NaN in every float type
 
-struct Buffer { const unsigned char *begin, *end; };
+struct Buffer {
+    const unsigned char *begin, *end;
+};
 
 // runtime/emulator.py mirrors this struct.
 struct Launch {
@@ -23,7 +25,11 @@ struct Launch {
 
 enum Stop { RUNNING, WARP, BLOCK, BARRIER, DONE };
 
-struct Copy { void *to; const void *from; int group; };
+struct Copy {
+    void *to;
+    const void *from;
+    int group;
+};
 
 struct Fiber {
     jmp_buf registers;
@@ -35,7 +41,9 @@ struct Fiber {
     int copy_count, groups;
 };
 
-struct Index { unsigned x; };
+struct Index {
+    unsigned x;
+};
 
 static Launch *launch;
 static void (*kernel)(const void *);
@@ -88,11 +96,13 @@ static bool run_warp(unsigned first) {
 
 static void run_block() {
     memset(launch->shared, POISON, launch->shared_bytes + GUARD_BYTES);
-    for (unsigned i = 0; i < block_size.x; i++) fibers[i].stop = RUNNING, fibers[i].copy_count = 0, fibers[i].meetings = 0;
+    for (unsigned i = 0; i < block_size.x; i++)
+        fibers[i].stop = RUNNING, fibers[i].copy_count = 0, fibers[i].meetings = 0;
     for (;;) {
         bool ran = false;
         int stopped[DONE + 1] = {};
-        for (unsigned first = 0; first < block_size.x; first += 32) ran |= run_warp(first), stopped[fibers[first].stop]++;
+        for (unsigned first = 0; first < block_size.x; first += 32)
+            ran |= run_warp(first), stopped[fibers[first].stop]++;
         if (stopped[BARRIER] && !ran) fault("deadlock on a barrier");
         if (stopped[BARRIER]) continue;
         if (!stopped[BLOCK]) break;

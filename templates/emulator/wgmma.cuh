@@ -9,7 +9,8 @@ template <int COUNT> void wgmma(float (&d)[COUNT], const uint32_t (&a)[4], uint6
     float row0[16], row8[16];
     for (int k = 0; k < 16; k++) {
         const uint4 &from = quad[k % 8 / 2];
-        row0[k] = from_f16((k < 8 ? from.x : from.z) >> k % 2 * 16), row8[k] = from_f16((k < 8 ? from.y : from.w) >> k % 2 * 16);
+        row0[k] = from_f16((k < 8 ? from.x : from.z) >> k % 2 * 16),
+        row8[k] = from_f16((k < 8 ? from.y : from.w) >> k % 2 * 16);
     }
     for (int i = 0; i < COUNT / 2; i++) {
         const int token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;

@@ -2,26 +2,11 @@ import pytest
 from support import MY3, shared
 
 import qgen
-from qgen.cli import main
 from qgen.cli.bench import _plot, _print
 from qgen.cli.timings import Case, Timing, read_peers, write_timings
 from qgen.runtime import checks
 from qgen.runtime.devices import open_device
 from qgen.runtime.tuning_table import read_table, table_path
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    """Runs a command in an empty folder; gives what it printed, with runs of spaces made one."""
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "my.quant").write_text(MY3)
-
-    def run(*words, status=0):
-        returned, printed = main([*map(str, words)]), capsys.readouterr()
-        assert returned == status, printed.err
-        return " ".join((printed.out + printed.err).split())
-
-    return run
 
 
 def test_build_writes_and_compiles_and_check_sees_stale_source(run, tmp_path):

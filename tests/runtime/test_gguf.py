@@ -3,6 +3,7 @@ import struct
 import gguf
 import numpy as np
 import pytest
+from models import write_model
 from support import assert_same_bits, shared
 
 import qgen
@@ -14,19 +15,13 @@ NORM = np.arange(7, dtype=np.float32)
 
 
 def write(path, alignment=None, **options):
-    """With the `gguf` package."""
-    writer = gguf.GGUFWriter(path, "test", **options)
-    if alignment:
-        writer.add_custom_alignment(alignment)
-    writer.add_array("words", ["a", "é"])
-    writer.add_tensor("norm", NORM)
-    writer.add_tensor("matrix", PACKED, raw_dtype=gguf.GGMLQuantizationType.Q4_K)
-    writer.add_tensor("half", NORM.astype(np.float16))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+    def describe(writer):
+        if alignment:
+            writer.add_custom_alignment(alignment)
+        writer.add_array("words", ["a", "é"])
+
+    tensors = {"norm": NORM, "matrix": (PACKED, gguf.GGMLQuantizationType.Q4_K), "half": NORM.astype(np.float16)}
+    return write_model(path, tensors, describe=describe, **options)
 
 
 def patch(path, old, new):
