@@ -74,9 +74,8 @@ def main() -> None:
         start, size = time.perf_counter(), sum(tensor.packed.nbytes for tensor in qgen.read_gguf(path).values())
         packed = load_model(path, "cuda", torch.bfloat16)
         held, peak = torch.cuda.memory_allocated() / size, torch.cuda.max_memory_allocated() / size
-        print(
-            f"{size / 1e9:.2f} GB loaded in {time.perf_counter() - start:.1f} s: {held:.3f} times that, {peak:.3f} at most"
-        )
+        print(f"{size / 1e9:.2f} GB loaded in {time.perf_counter() - start:.1f} s")
+        print(f"torch holds {held:.3f} times that, and held at most {peak:.3f} times")
     with torch.device("cuda"):
         dense = AutoModelForCausalLM.from_config(packed.config, dtype=torch.bfloat16).eval()
     for name, model in ((fmt.name, packed), ("bfloat16", dense)):

@@ -48,9 +48,7 @@ def test_examples(page, on_gpu, models, tmp_path, monkeypatch):
         elif kind == "python":
             stand_in = '"cpu"' if "torch" in text or "torch" in names else '"emulator"'
             exec(text if on_gpu else text.replace('"cuda"', stand_in), names)
-        for words in (shlex.split(line, comments=True) for line in text.splitlines() if kind == "sh"):
-            if words[:1] != ["qgen"]:
-                continue
+        for words in map(shlex.split, re.findall(r"^qgen .*", text, re.MULTILINE) if kind == "sh" else ()):
             parser().parse_args(words[1:])
             if (
                 "--against" not in words and (words[1] in NEEDS_A_GPU) == on_gpu

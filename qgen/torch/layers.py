@@ -1,11 +1,13 @@
 """Layers on packed weights."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qgen.codegen.errors import Error
+from qgen.runtime.variants import MMVQ_TOKENS
 from qgen.torch import ops
 from qgen.torch.backends import ACTIVATIONS
 from qgen.torch.packed import Packed, StandIn
@@ -37,6 +39,25 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return ops.product(input, *self.packed.operands(), self.bias_for(input), None)
+
+
+class OutputLayer(Linear):
+    """The layer that gives the logits. Its input can have outliers, which would spoil their neighbours' int8 values.
+
+    So the largest value of every 32 goes through the kernel as a token of its own, which costs next to nothing.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not _is_rounded_to_int8(input):
+            return super().forward(input)
+        sizes = input.unflatten(-1, (-1, math.gcd(self.in_features, 32))).abs()
+        peaks = input * (sizes == sizes.amax(dim=-1, keepdim=True)).flatten(-2)
+        first, second = ops.product(torch.stack([peaks, input - peaks]), *self.packed.operands(), None, None)
+        return first + second if self.bias is None else first + second + self.bias
+
+
+def _is_rounded_to_int8(x: Tensor) -> bool:
+    return x.is_cuda and (x.numel() <= MMVQ_TOKENS * x.shape[-1] or torch.cuda.get_device_capability(x.device)[0] != 9)
 
 
 class Embedding(nn.Embedding):

@@ -18,7 +18,7 @@ from qgen.runtime.devices import open_device
 from qgen.runtime.gguf_file import GgufFile, read_gguf
 from qgen.runtime.gguf_writer import write_gguf
 from qgen.torch.configuration import architecture_of, config_of, tensor_namer
-from qgen.torch.layers import Embedding, Experts, GatedMlp, Linear
+from qgen.torch.layers import Embedding, Experts, GatedMlp, Linear, OutputLayer
 from qgen.torch.packed import Packed
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -65,11 +65,6 @@ def _checked_device(name: Any) -> torch.device:
     return torch.empty(0, device=device).device
 
 
-def untie(model: Any) -> None:
-    """Packed layers share a module, not a parameter, so transformers must not tie them again."""
-    model.config.tie_word_embeddings, model.all_tied_weights_keys = False, {}
-
-
 class _Filler:
     def __init__(self, file: GgufFile, model: Any, device: torch.device, dtype: torch.dtype, packed: bool) -> None:
         self.file, self.model, self.device, self.dtype, self.keeps_packed = file, model, device, dtype, packed
@@ -82,10 +77,13 @@ class _Filler:
                 self._fill(name, module)
         embedding = model.get_input_embeddings()
         if is_tied and isinstance(embedding, Embedding):
-            model.set_output_embeddings(Linear(embedding.packed))
-            untie(model)
+            model.set_output_embeddings(OutputLayer(embedding.packed))
+            # They share a module, not a parameter, so transformers must not tie them again.
+            model.config.tie_word_embeddings, model.all_tied_weights_keys = False, {}
         elif is_tied:
             model.get_output_embeddings().weight = embedding.weight
+        elif isinstance(output := model.get_output_embeddings(), Linear):
+            model.set_output_embeddings(OutputLayer(output.packed, output.bias))
         for name, module in list(model.named_modules()):
             if isinstance(getattr(module, "up_proj", None), Linear):
                 gate, up, down = (getattr(module, part) for part in _PROJECTIONS)
