@@ -52,8 +52,9 @@ class OutputLayer(Linear):
             return super().forward(input)
         sizes = input.unflatten(-1, (-1, math.gcd(self.in_features, 32))).abs()
         peaks = input * (sizes == sizes.amax(dim=-1, keepdim=True)).flatten(-2)
-        first, second = ops.product(torch.stack([peaks, input - peaks]), *self.packed.operands(), None, None)
-        return first + second if self.bias is None else first + second + self.bias
+        both = torch.stack([peaks, input - peaks]).float()  # so that the logits are rounded only once
+        logits = ops.product(both, *self.packed.operands(), None, None).sum(dim=0)
+        return (logits if self.bias is None else logits + self.bias).to(input.dtype)
 
 
 def _is_rounded_to_int8(x: Tensor) -> bool:

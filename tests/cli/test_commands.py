@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 from support import MY3, shared
 
@@ -38,6 +41,13 @@ def test_show(run):
     assert "3.1875 bits a weight: 128 weights in 51 bytes, after a header of 2" in run("show", "my.quant")
     for name in qgen.format_names():
         assert "." not in run("show", name).partition("A block")[2]  # every stored bit has its field
+
+
+def test_any_text_can_be_shown_on_any_terminal(tmp_path, monkeypatch):
+    (tmp_path / "my.quant").write_text(MY3.replace("An example.", "größer \x1b[2J [bold]"), "utf-8")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    printed = subprocess.check_output([sys.executable, "-m", "qgen", "show", tmp_path / "my.quant"])
+    assert printed.startswith(rb"MY3: gr\xf6\xdfer \x1b[2J [bold]")
 
 
 def test_show_a_model(run):
