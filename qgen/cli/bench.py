@@ -19,6 +19,7 @@ from qgen.runtime.arguments import TYPES
 from qgen.runtime.bench import Rotation, Workload, synthetic_weights
 from qgen.runtime.device import Device
 from qgen.runtime.devices import open_device
+from qgen.runtime.gguf_file import GgufFile
 from qgen.runtime.plans import Shape
 from qgen.runtime.rules import plan_for
 
@@ -47,12 +48,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    matrices = list(_matrices(arguments))
+    sources = options.open_sources(arguments.sources)
+    matrices = list(_matrices(sources, arguments))
     if arguments.top_k > 1 and not any(matrix.experts for matrix in matrices):
         raise Error("--top-k needs --experts")
     peers = read_peers(arguments.against) if arguments.against else {}
-    if arguments.against and arguments.tsv and arguments.tsv.exists() and arguments.tsv.samefile(arguments.against):
-        raise Error(f"--tsv would overwrite {arguments.against}")
+    parts = [path for source in sources if isinstance(source, GgufFile) for path in source.paths]
+    for output in filter(None, (arguments.tsv, arguments.plot)):
+        options.check_output(output, [*parts, arguments.against, *map(Path, arguments.sources)])
     if arguments.plot:
         check_plot(arguments.plot)
     device = open_device(arguments.device, arguments.arch)
@@ -67,9 +70,9 @@ def run(arguments: argparse.Namespace) -> None:
         _plot(arguments.plot, timings, device.gpu.name)
 
 
-def _matrices(arguments: argparse.Namespace) -> Iterator[_Matrix]:
+def _matrices(sources: list[Format | GgufFile], arguments: argparse.Namespace) -> Iterator[_Matrix]:
     """Of a model, one tensor of each format and shape."""
-    for source in options.open_sources(arguments.sources):
+    for source in sources:
         if isinstance(source, Format):
             for rows, columns in arguments.shape:
                 source.row_bytes(columns)

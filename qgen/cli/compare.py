@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qgen.cli.options import positive
+from qgen.cli.options import check_output, positive
 from qgen.cli.plots import check_plot, drawing
-from qgen.cli.quantize import add_importance_and_device, check_output, convert_with_progress, load_imatrix
+from qgen.cli.quantize import add_importance_and_device, convert_with_progress, load_imatrix
 from qgen.cli.terminal import print_table, say, tracked
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, format_names, load_format
@@ -35,14 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL.gguf", help="best in F16, BF16 or F32")
     add("formats", nargs="+", metavar="FORMAT|FILE.quant")
-    add(
-        "--nearby",
-        type=int,
-        choices=range(21),
-        default=2,
-        metavar="N",
-        help="built-in formats on each side (default: 2)",
-    )
+    nearby_help = "built-in formats on each side (default: 2)"
+    add("--nearby", type=int, choices=range(21), default=2, metavar="N", help=nearby_help)
     add("--text", type=Path, metavar="FILE", help="add perplexity and KL divergence on this text; needs [torch]")
     add("--chunks", type=positive, default=16, metavar="N", help="of 512 tokens of the text, at most (default: 16)")
     add("--save-imatrix", type=Path, metavar="OUT.gguf", help="gather the importance from the text, use it and save it")
@@ -98,9 +92,8 @@ def _nearby(asked: list[Format], tensors: list[Tensor], count: int) -> list[Form
     chosen: list[Format] = []
     for size in (_bits(fmt, tensors) for fmt in asked):
         nearest = sorted(bits, key=lambda fmt: abs(bits[fmt] - size))
-        chosen += [fmt for fmt in nearest if bits[fmt] <= size][:count] + [fmt for fmt in nearest if bits[fmt] > size][
-            :count
-        ]
+        chosen += [fmt for fmt in nearest if bits[fmt] <= size][:count]
+        chosen += [fmt for fmt in nearest if bits[fmt] > size][:count]
     return list(dict.fromkeys(chosen))
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from qgen.codegen.errors import Error
@@ -27,6 +27,13 @@ def matrices_of(model: GgufFile) -> list[tuple[Tensor, Format]]:
     if not (matrices := [(tensor, tensor.format) for tensor in known if tensor.format]):
         raise Error(f"{model.paths[0]} has no quantized matrix in a format that qgen knows")
     return matrices
+
+
+def check_output(path: Path, inputs: Iterable[Path | None]) -> None:
+    if path.is_dir() or not path.parent.is_dir():
+        raise Error(f"cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}")
+    if path.exists() and any(other and other.exists() and path.samefile(other) for other in inputs):
+        raise Error(f"{path} is an input, and would be overwritten")
 
 
 def positive(text: str) -> int:

@@ -2,10 +2,10 @@
 
 import argparse
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from qgen.cli.options import cpu_or_cuda
+from qgen.cli.options import check_output, cpu_or_cuda
 from qgen.cli.terminal import print_table, progress_bar, say, shape_text, size_text
 from qgen.codegen.errors import Error
 from qgen.runtime.convert.model import Outcome, convert_model, relative_error
@@ -51,13 +51,6 @@ def run(arguments: argparse.Namespace) -> None:
     say(f"\n{len(outcomes) - kept} tensors converted, with an error of {relative_error(changed):.4f}; {kept} kept.")
     before = size_text(sum(path.stat().st_size for path in model.paths))
     say(f"{arguments.output}: {size_text(size)}, from {before}; {8 * size / weights:.2f} bits a weight.")
-
-
-def check_output(path: Path, inputs: Iterable[Path | None]) -> None:
-    if path.is_dir() or not path.parent.is_dir():
-        raise Error(f"cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}")
-    if path.exists() and any(other and other.exists() and path.samefile(other) for other in inputs):
-        raise Error(f"{path} is an input, and would be overwritten")
 
 
 def load_imatrix(path: Path | None, model: GgufFile) -> Imatrix:

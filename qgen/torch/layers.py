@@ -50,7 +50,7 @@ class OutputLayer(Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not _is_rounded_to_int8(input):
             return super().forward(input)
-        sizes = input.unflatten(-1, (-1, math.gcd(self.in_features, 32))).abs()
+        sizes = torch.unflatten(input, -1, (-1, math.gcd(self.in_features, 32))).abs()
         peaks = input * (sizes == sizes.amax(dim=-1, keepdim=True)).flatten(-2)
         both = torch.stack([peaks, input - peaks]).float()  # so that the logits are rounded only once
         logits = ops.product(both, *self.packed.operands(), None, None).sum(dim=0)
@@ -68,13 +68,8 @@ class Embedding(nn.Embedding):
         rows, columns = _checked(packed, 2).shape
         nn.Module.__init__(self)
         self.packed, self.num_embeddings, self.embedding_dim = packed, rows, columns
-        self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse = (
-            None,
-            None,
-            2,
-            False,
-            False,
-        )
+        self.padding_idx = self.max_norm = None
+        self.norm_type, self.scale_grad_by_freq, self.sparse = 2, False, False
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]

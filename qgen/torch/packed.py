@@ -32,8 +32,16 @@ class Packed(nn.Module):
         self.register_buffer("like", torch.empty(0, device=device, dtype=dtype), persistent=False)
         self.register_buffer("data", self._placed(packed, self.like.device))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle never holds tiles: their layout may change, and only a GPU can read them."""
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"_buffers": {"like": self.like}, "data": self.packed()} if self.data.ndim == 1 else state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
+        packed = state.pop("data", None)
         super().__setstate__(state | {"_key": format_key(state["format"])})  # type: ignore[no-untyped-call]
+        if packed is not None:
+            self.register_buffer("data", self._placed(packed, self.like.device))
 
     def extra_repr(self) -> str:
         return f"{self.format.name}, {' x '.join(map(str, self.shape))}"

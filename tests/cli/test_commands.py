@@ -65,6 +65,8 @@ def test_show_a_model(run):
         (["bench", "Q4_K", "--against", "my.quant"], "my.quant:2: this is no row of times"),
         (["bench", "Q4_K", "--top-k", "2"], "needs --experts"),
         (["bench", "Q4_K", "--plot", "times.txt"], "must end in"),
+        (["bench", "my.quant", "--tsv", "my.quant"], "is an input, and would be overwritten"),
+        (["bench", "Q4_K", "--tsv", "."], "it is a folder"),
         (["bench", "Q4_K", "--device", "emulator"], "only a GPU can be timed"),
         (["tune", "Q4_K", "--device", "emulator"], "only a GPU can be timed"),
     ],
@@ -99,7 +101,7 @@ def test_bench(run, tmp_path):
     assert "speed-up" in run(*bench, "--against", "t.tsv", "--plot", "t.png", "--dtype", "float16")
     assert (tmp_path / "t.png").stat().st_size
     assert "2 of 8" in run(*bench, "--experts", "8", "--top-k", "2", "--batch-invariant")
-    assert "would overwrite" in run(*bench, "--against", "t.tsv", "--tsv", "t.tsv", status=1)
+    assert "would be overwritten" in run(*bench, "--against", "t.tsv", "--tsv", "t.tsv", status=1)
 
 
 @pytest.mark.gpu

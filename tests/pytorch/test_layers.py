@@ -79,6 +79,16 @@ def test_a_state_dict_holds_gguf_bytes_and_survives_saving(place):
         assert torch.equal(twin(IDS.to(place)), model(IDS.to(place)))
 
 
+def test_a_pickled_model_opens_on_the_cpu_as_gguf_bytes(place):
+    model = Small()
+    before, y = model.head.packed.data, model(IDS)
+    torch.save(model.to(place), file := io.BytesIO())
+    twin = torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=False)
+    assert torch.equal(twin.head.packed.data, before)
+    assert twin.head.packed is twin.embedding.packed
+    assert torch.equal(twin(IDS), y)
+
+
 def test_a_state_dict_of_version_1_loads():
     layer, data = Linear(packed("Q4_0", 1, 32)), torch.tensor([[0, 0x3C, *[0x9A] * 16]], dtype=torch.uint8)
     identity = torch.tensor(list(b'{"version": 1, "name": "Q4_0"}'), dtype=torch.uint8)
