@@ -59,9 +59,8 @@ def english(characters):
     """Some of Python's own manual."""
     from pydoc_data.topics import topics
 
-    return " ".join(" ".join(topics[name] for name in ("objects", "naming", "exceptions", "import")).split())[
-        :characters
-    ]
+    text = " ".join(topics[name] for name in ("objects", "naming", "exceptions", "import"))
+    return " ".join(text.split())[:characters]
 
 
 def tiny_model(path, arch, **changes):

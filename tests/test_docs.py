@@ -46,13 +46,12 @@ def test_examples(page, on_gpu, models, tmp_path, monkeypatch):
             Path("table.toml").write_text(text)
             assert read_table(Path("table.toml"))
         elif kind == "python":
-            stand_in = '"cpu"' if "torch" in text or "torch" in names else '"emulator"'
+            stand_in = '"cpu"' if "qgen.torch" in text else '"emulator"'
             exec(text if on_gpu else text.replace('"cuda"', stand_in), names)
         for words in map(shlex.split, re.findall(r"^qgen .*", text, re.MULTILINE) if kind == "sh" else ()):
             parser().parse_args(words[1:])
-            if (
-                "--against" not in words and (words[1] in NEEDS_A_GPU) == on_gpu
-            ):  # the peers' times are not ours to ship
+            needs_peers = "--against" in words  # their times are not ours to ship
+            if not needs_peers and (words[1] in NEEDS_A_GPU) == on_gpu:
                 assert main(words[1:]) == 0
 
 

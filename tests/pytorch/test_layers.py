@@ -142,10 +142,8 @@ def test_cuda_graphs():
 
 @pytest.mark.gpu
 def test_accelerates_device_map():
-    accelerate, model = (
-        pytest.importorskip("accelerate"),
-        nn.Sequential(*(Linear(packed("Q8_0", 64, 64)) for _ in range(2))),
-    )
+    accelerate = pytest.importorskip("accelerate")
+    model = nn.Sequential(*(Linear(packed("Q8_0", 64, 64)) for _ in range(2)))
     exact = model(x := torch.randn(3, 64))
     assert_near(accelerate.dispatch_model(model, {"0": 0, "1": "cpu"})(x), exact)
 
