@@ -2,6 +2,7 @@ import os
 from functools import cache
 
 import pytest
+from support import open_or_skip
 
 import qgen
 from qgen.runtime.devices import open_device
@@ -36,21 +37,12 @@ def _devices(*names):
     return [pytest.param(name, marks=[pytest.mark.gpu] * name.startswith("cuda")) for name in names]
 
 
-def _open(name):
-    try:
-        return open_device(*name.split("/"))
-    except qgen.Error as error:
-        if "cannot run code" not in str(error):
-            raise
-        pytest.skip(str(error))
-
-
 @pytest.fixture(params=_devices("emulator", "cuda"))
 def device(request):
-    return _open(request.param)
+    return open_or_skip(*request.param.split("/"))
 
 
 @pytest.fixture(params=_devices("emulator", "emulator/sm_75", "cuda", "cuda/sm_75", "cuda/sm_80"))
 def any_device(request):
     """With the older architectures' kernels too."""
-    return _open(request.param)
+    return open_or_skip(*request.param.split("/"))

@@ -1,5 +1,6 @@
 """What several test files need."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,9 @@ import pytest
 
 import qgen
 from qgen.codegen import cases
+from qgen.codegen.cuda.kernels import GATHER
 from qgen.runtime.checks import nmse
+from qgen.runtime.devices import open_device
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -60,3 +63,15 @@ def assert_close(result, exact, bar=1e-4):
 def assert_same_bits(result, expected):
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
     np.testing.assert_array_equal(result.view(f"u{result.itemsize}"), expected.view(f"u{result.itemsize}"))
+
+
+def open_or_skip(name, arch=None):
+    """Another architecture's code needs a newer GPU, and as PTX a driver that is as new as the compiler."""
+    try:
+        device = open_device(name, arch)
+        device.prepare([(None, GATHER)])
+    except qgen.Error as error:
+        if not arch or not re.search("cannot run code|cannot load what", str(error)):
+            raise
+        pytest.skip(str(error))
+    return device

@@ -5,11 +5,10 @@ import os
 import numpy as np
 import pytest
 from random_specs import random_spec
-from support import assert_same_bits, format_from
+from support import assert_same_bits, format_from, open_or_skip
 
 from qgen.codegen.cases import gaussian_tokens
 from qgen.runtime.checks import CHECKS
-from qgen.runtime.devices import open_device
 
 COUNT = int(os.environ.get("QGEN_RANDOM_FORMATS", 6))
 
@@ -29,4 +28,4 @@ def test_it_quantizes_and_its_bytes_round_trip(seed, tmp_path):
 def test_its_kernels_pass(seed, tmp_path, device):
     fmt = format_from(random_spec(seed), tmp_path)
     for check in CHECKS.values():
-        check(fmt, open_device(device.name, "sm_75") if seed % 2 else device)
+        check(fmt, open_or_skip(device.name, "sm_75") if seed % 2 else device)
