@@ -50,6 +50,11 @@ class Header:
     tensors: list[TensorEntry]
 
 
+def starts_as_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
 def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:

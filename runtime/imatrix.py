@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType, Keys
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
 from qgen.runtime.gguf_file import Tensor, read_gguf
+from qgen.runtime.gguf_header import starts_as_gguf
 from qgen.runtime.gguf_writer import Entry, encoded, write_gguf
 
 Imatrix = Mapping[str, Array]  # by tensor name: one value for each column of each expert
@@ -18,9 +19,7 @@ _SUMS, _COUNTS = ".in_sum2", ".counts"
 
 def read_imatrix(path: Path) -> Imatrix:
     """Either kind of file, whatever its name."""
-    with path.open("rb") as file:
-        is_gguf = file.read(4) == b"GGUF"
-    imatrix = _from_gguf(path) if is_gguf else _from_legacy(path)
+    imatrix = _from_gguf(path) if starts_as_gguf(path) else _from_legacy(path)
     if not imatrix:
         raise Error(f"{path} is not an importance matrix: it has no entries")
     for name, values in imatrix.items():

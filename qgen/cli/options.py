@@ -8,12 +8,16 @@ from pathlib import Path
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, format_names, load_format
 from qgen.runtime.gguf_file import GgufFile, Tensor, read_gguf
+from qgen.runtime.gguf_header import starts_as_gguf
 
 SOURCES = "FORMAT|FILE.quant|MODEL.gguf"
 
 
 def open_source(name: str) -> Format | GgufFile:
-    return read_gguf(name) if Path(name).suffix.lower() == ".gguf" else load_format(name)
+    """Model stores keep GGUF files under their hashes, without a suffix."""
+    path = Path(name)
+    is_model = path.suffix.lower() == ".gguf" or (path.is_file() and starts_as_gguf(path))
+    return read_gguf(name) if is_model else load_format(name)
 
 
 def open_sources(names: Sequence[str]) -> list[Format | GgufFile]:

@@ -14,18 +14,20 @@ from transformers.pytorch_utils import Conv1D
 
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
+from qgen.runtime.arguments import type_name
 from qgen.runtime.devices import open_device
 from qgen.runtime.gguf_file import GgufFile, read_gguf
 from qgen.runtime.gguf_writer import write_gguf
 from qgen.torch.configuration import architecture_of, config_of, tensor_namer
 from qgen.torch.layers import Embedding, Experts, GatedMlp, Linear, OutputLayer
 from qgen.torch.packed import Packed
+from qgen.torch.saving import forbid_save_pretrained
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _ROPE_FACTORS = "rope_freqs.weight"
 
 
-def load_model(path: str | os.PathLike[str], device: Any = "cuda", dtype: torch.dtype | None = None) -> Any:
+def load_model(path: str | os.PathLike[str], device: Any = "cuda", dtype: torch.dtype | str | None = None) -> Any:
     """A causal language model whose quantized weights stay packed.
 
     `dtype` is that of the activations and the other weights. The default is bfloat16 on a GPU that has it, or float32.
@@ -44,20 +46,24 @@ def load_tokenizer(path: str | os.PathLike[str]) -> Any:
         return AutoTokenizer.from_pretrained(folder, gguf_file="metadata.gguf")
 
 
-def build_model(file: GgufFile, device: Any, dtype: torch.dtype | None, *, packed: bool) -> Any:
+def build_model(file: GgufFile, device: Any, dtype: Any, *, packed: bool) -> Any:
     config, device = config_of(file), _checked_device(device)
     has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    dtype = dtype or (torch.bfloat16 if has_bfloat16 else torch.float32)
+    dtype = getattr(torch, type_name(dtype or ("bfloat16" if has_bfloat16 else "float32")))
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     _Filler(file, model, device, dtype, packed).fill()
     ends = [file.metadata[key] for key in (Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID) if key in file.metadata]
     model.generation_config.eos_token_id = ends or None
+    forbid_save_pretrained(model)
     return model.eval()
 
 
 def _checked_device(name: Any) -> torch.device:
-    device = torch.device(name)
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        raise Error(f'unknown device {name!r}; there are "cpu", "cuda" and "cuda:N"') from None
     if device.type == "cuda" and not torch.cuda.is_available():
         raise Error('torch finds no CUDA GPU; the device "cpu" works without one, slowly')
     if device.type == "cuda":

@@ -15,6 +15,7 @@ from qgen.runtime.convert.recipe import substitute
 from qgen.runtime.convert.slabs import Slab, convert, on_gpu
 from qgen.torch.layers import Linear
 from qgen.torch.packed import Packed
+from qgen.torch.saving import forbid_save_pretrained
 
 
 def quantize_model(
@@ -52,6 +53,7 @@ def quantize_model(
     for name, module in chosen.items():
         if name and module in layers:
             model.set_submodule(name, layers[module])
+    forbid_save_pretrained(model)
     return layers.get(model, model)
 
 

@@ -1,7 +1,9 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from models import write_model
 from support import MY3, shared
 
 import qgen
@@ -52,6 +54,11 @@ def test_any_text_can_be_shown_on_any_terminal(tmp_path, monkeypatch):
 
 def test_show_a_model(run):
     assert "25 tensors" in run("show", shared("models/real-tensors.gguf"))
+
+
+def test_a_model_needs_no_suffix(run, tmp_path):
+    write_model(tmp_path / "sha256-0a1b", {"a": np.zeros(3, np.float32)})
+    assert "1 F32" in run("show", "sha256-0a1b")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from models import english, real_model, tiny_model, write_model
 import qgen
 from qgen.cli import main
 from qgen.runtime.imatrix import read_imatrix
-from qgen.torch import Linear, load_model, load_tokenizer
+from qgen.torch import Linear, load_model, load_tokenizer, quantize_model
 from qgen.torch.loading import build_model
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -97,6 +97,33 @@ def test_what_cannot_be_loaded_is_refused_by_name(tmp_path):
         (tmp_path / "bad.gguf").write_bytes(data.replace(old, new))
         with pytest.raises(qgen.Error, match=cause):
             load_model(tmp_path / "bad.gguf", "cpu")
+
+
+def test_a_dtype_can_be_named_and_bad_arguments_are_refused(tmp_path):
+    tiny_model(path := tmp_path / "m.gguf", "gpt2", num_hidden_layers=1)
+    assert load_model(path, "cpu", "bfloat16").dtype == torch.bfloat16
+    for device, dtype, cause in [("auto", None, "device 'auto'"), ("cpu", "auto", "auto"), ("cpu", torch.int8, "int8")]:
+        with pytest.raises(qgen.Error, match=cause):
+            load_model(path, device, dtype)
+
+
+def test_no_checkpoint_is_written_that_would_load_as_random_weights(tmp_path):
+    original = tiny_model(tmp_path / "f32.gguf", "llama", num_hidden_layers=1)
+    path = quantized(tmp_path, "--format", "Q8_0")
+    for model in (load_model(path, "cpu"), quantize_model(original, "Q8_0"), original.model):
+        with pytest.raises(qgen.Error, match="could not read packed layers back"):
+            model.save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+
+
+def test_a_saved_adapter_fits_the_model_loaded_again(tmp_path):
+    peft = pytest.importorskip("peft")
+    tiny_model(tmp_path / "f32.gguf", "llama", num_hidden_layers=1, tie_word_embeddings=True)
+    path, settings = quantized(tmp_path, "--format", "Q8_0"), {"target_modules": ["up_proj"]}
+    model = peft.get_peft_model(load_model(path, "cpu"), peft.LoraConfig(**settings, init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    assert divergence(load_model(path, "cpu"), model) > 1e-3
+    assert divergence(peft.PeftModel.from_pretrained(load_model(path, "cpu"), tmp_path / "adapter"), model) == 0
 
 
 def test_run_streams_text_and_reports_its_speed(tmp_path, capsys, place):
