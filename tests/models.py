@@ -13,6 +13,8 @@ from support import ROOT
 
 from qgen.runtime.files import replacing
 
+LETTERS = [chr(n) for n in (*range(33, 127), *range(161, 173), *range(174, 324))]  # GPT-2's spelling of bytes
+
 
 def write_model(path, tensors, arch="test", describe=lambda writer: None, **options):
     """With the `gguf` package."""
@@ -129,7 +131,6 @@ def _describe(writer, config):
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
         writer.add_rope_scaling_factor(rope["factor"])
         writer.add_rope_scaling_orig_ctx_len(rope.get("original_max_position_embeddings", 96))
-    letters = [chr(n) for n in (*range(33, 127), *range(161, 173), *range(174, 324))]  # GPT-2's spelling of bytes
     writer.add_tokenizer_model("gpt2")
-    writer.add_token_list(["<a>", "<s>", "</s>", *letters, "th", "in", *(f"<{n}>" for n in range(39))])
+    writer.add_token_list(["<a>", "<s>", "</s>", *LETTERS, "th", "in", *(f"<{n}>" for n in range(39))])
     writer.add_token_merges(["t h", "i n"])

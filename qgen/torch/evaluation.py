@@ -13,7 +13,8 @@ from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
 from qgen.runtime.gguf_file import GgufFile, read_gguf
 from qgen.torch.configuration import tensor_namer
-from qgen.torch.loading import build_model, load_tokenizer
+from qgen.torch.loading import build_model
+from qgen.torch.tokenizing import load_tokenizer
 
 CHUNK_TOKENS = 512
 _LEAST_TOKENS = 16

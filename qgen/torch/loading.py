@@ -1,15 +1,13 @@
 """A transformers model from a GGUF file. It is built without memory, and its layers are then filled or replaced."""
 
 import os
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from gguf import Keys
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from qgen.codegen.errors import Error
@@ -17,8 +15,7 @@ from qgen.codegen.language.expressions import Array
 from qgen.runtime.arguments import type_name
 from qgen.runtime.devices import open_device
 from qgen.runtime.gguf_file import GgufFile, read_gguf
-from qgen.runtime.gguf_writer import write_gguf
-from qgen.torch.configuration import architecture_of, config_of, tensor_namer
+from qgen.torch.configuration import config_of, tensor_namer
 from qgen.torch.layers import Embedding, Experts, GatedMlp, Linear, OutputLayer
 from qgen.torch.packed import Packed
 from qgen.torch.saving import forbid_save_pretrained
@@ -33,17 +30,6 @@ def load_model(path: str | os.PathLike[str], device: Any = "cuda", dtype: torch.
     `dtype` is that of the activations and the other weights. The default is bfloat16 on a GPU that has it, or float32.
     """
     return build_model(read_gguf(path), device, dtype, packed=True)
-
-
-def load_tokenizer(path: str | os.PathLike[str]) -> Any:
-    """transformers reads it from a copy of the metadata alone, since it would stumble over unknown types of tensor."""
-    file = read_gguf(path)
-    architecture_of(file)
-    if Keys.Tokenizer.LIST not in file.metadata:
-        raise Error(f"{path} holds no tokenizer")
-    with tempfile.TemporaryDirectory() as folder:
-        write_gguf(Path(folder, "metadata.gguf"), file.encoded_metadata(), [], [], file.alignment)
-        return AutoTokenizer.from_pretrained(folder, gguf_file="metadata.gguf")
 
 
 def build_model(file: GgufFile, device: Any, dtype: Any, *, packed: bool) -> Any:
