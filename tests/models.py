@@ -38,13 +38,18 @@ def llama_cpp(program, *arguments):
     return done.stdout + done.stderr
 
 
+def llama_cpp_source():
+    if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
+        pytest.skip("LLAMA_CPP_SOURCE does not name llama.cpp's source folder, with its converter and vocabularies")
+    return Path(source)
+
+
 def real_model(name, kind="F16"):
     """A model from the hub, converted and quantized by llama.cpp, and kept between runs."""
     path = ROOT / ".pytest_cache" / "models" / f"{name.partition('/')[2]}-{kind}.gguf"
     if path.exists():
         return path
-    if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
-        pytest.skip("LLAMA_CPP_SOURCE does not name llama.cpp's source folder, which holds its converter")
+    source = llama_cpp_source()
     with replacing(path) as draft:
         if kind != "F16":
             llama_cpp("llama-quantize", real_model(name), draft, kind)
@@ -52,7 +57,7 @@ def real_model(name, kind="F16"):
         transformers = pytest.importorskip("transformers")
         for loader in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
             loader.from_pretrained(name).save_pretrained(draft.parent / "model")
-        converter = [sys.executable, Path(source, "convert_hf_to_gguf.py"), draft.parent / "model"]
+        converter = [sys.executable, source / "convert_hf_to_gguf.py", draft.parent / "model"]
         subprocess.run([*converter, "--outtype", "f16", "--outfile", draft], check=True, capture_output=True)
     return path
 

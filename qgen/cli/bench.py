@@ -59,8 +59,6 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         check_plot(arguments.plot)
     device = open_device(arguments.device, arguments.arch)
-    if device.ordinal is None:
-        raise Error("only a GPU can be timed")
     timings = [timing for matrix in tracked(matrices, "Timing") for timing in _time(matrix, device, arguments, peers)]
     _print(timings)
     say(f"\n{device.gpu.name}, {device.gpu.arch}, {arguments.dtype} in and out, compiled by {device.compiler.name}.")
@@ -87,10 +85,10 @@ def _matrices(sources: list[Format | GgufFile], arguments: argparse.Namespace) -
 def _time(matrix: _Matrix, device: Device, arguments: argparse.Namespace, peers: dict[Case, float]) -> Iterator[Timing]:
     fmt, rows, columns, experts, packed = matrix
     top_k = arguments.top_k if experts else 1
+    rotation, floor_us = Rotation(fmt, packed(), device, arguments.dtype, top_k), 0.0
     shapes = [Shape(rows, columns, tokens * top_k, experts) for tokens in arguments.tokens]
     plans = [plan_for(device.gpu, decoder_for(fmt), shape, arguments.batch_invariant) for shape in shapes]
     device.prepare((fmt, launch.kernel) for plan in plans for launch in plan.launches)
-    rotation, floor_us = Rotation(fmt, packed(), device, arguments.dtype, top_k), 0.0
     for tokens, plan in zip(arguments.tokens, plans, strict=True):
         workload, case = Workload(rotation, tokens), Case(fmt.name, rows, columns, experts, experts and top_k, tokens)
         floor_us = workload.floor() if experts or not floor_us else floor_us

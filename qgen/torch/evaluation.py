@@ -14,7 +14,7 @@ from qgen.codegen.language.expressions import Array
 from qgen.runtime.gguf_file import GgufFile, read_gguf
 from qgen.torch.configuration import tensor_namer
 from qgen.torch.loading import build_model
-from qgen.torch.tokenizing import load_tokenizer
+from qgen.torch.tokenizing import build_tokenizer
 
 CHUNK_TOKENS = 512
 _LEAST_TOKENS = 16
@@ -29,7 +29,7 @@ class Evaluation:
     """Runs the original model over the text, and keeps its predictions and the squares of its layers' inputs."""
 
     def __init__(self, file: GgufFile, text: str, most_chunks: int, device: str) -> None:
-        self._device, tokenizer = device, load_tokenizer(file.paths[0])
+        self._device, tokenizer = device, build_tokenizer(file)
         tokens = tokenizer(text[: 20 * CHUNK_TOKENS * most_chunks], add_special_tokens=False, verbose=False).input_ids
         if len(tokens) < _LEAST_TOKENS:
             raise Error(f"the text has {len(tokens)} tokens; at least {_LEAST_TOKENS} are needed")

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Collection, Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, load_format
-from qgen.runtime.convert.recipe import substitute
+from qgen.runtime.convert.recipe import matches, substitute
 from qgen.runtime.convert.slabs import Slab, convert, on_gpu
 from qgen.torch.layers import Linear
 from qgen.torch.packed import Packed
@@ -38,7 +37,7 @@ def quantize_model(
     chosen = {
         name: module
         for name, module in named
-        if type(module) in (nn.Linear, Conv1D) and not any(fnmatchcase(f".{name}.", f"*.{p}.*") for p in patterns)
+        if type(module) in (nn.Linear, Conv1D) and not any(matches(name, pattern) for pattern in patterns)
     }
     kept = {id(p) for name, module in named if name not in chosen for p in module.parameters(recurse=False)}
     packed: dict[int, Packed | None] = {}

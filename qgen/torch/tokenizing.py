@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from qgen.codegen.errors import Error
-from qgen.runtime.gguf_file import read_gguf
+from qgen.runtime.gguf_file import GgufFile, read_gguf
 from qgen.runtime.gguf_writer import write_gguf
 from qgen.torch.configuration import architecture_of
 
@@ -27,10 +27,14 @@ _LIKE_LLAMA_3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "midm-2.0", "tekk
 
 
 def load_tokenizer(path: str | os.PathLike[str]) -> Any:
+    return build_tokenizer(read_gguf(path))
+
+
+def build_tokenizer(file: GgufFile) -> Any:
     """transformers reads it from a copy of the metadata alone, since it would stumble over unknown types of tensor."""
-    file = read_gguf(path)
     architecture_of(file)
-    if not (tokens := (metadata := file.metadata).get(Keys.Tokenizer.LIST)):
+    path, metadata = file.paths[0], file.metadata
+    if not (tokens := metadata.get(Keys.Tokenizer.LIST)):
         raise Error(f"{path} holds no tokenizer")
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(Path(folder, "metadata.gguf"), file.encoded_metadata(), [], [], file.alignment)

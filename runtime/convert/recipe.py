@@ -40,13 +40,16 @@ def is_weight_matrix(tensor: Tensor) -> bool:
     return is_large and tensor.name.endswith("weight") and not _LEFT_ALONE.search(tensor.name) and tensor.holds_floats
 
 
+def matches(name: str, pattern: str) -> bool:
+    """A pattern is a glob over whole parts of a dotted name."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
 def recipe(model: GgufFile, default: Target, mix: Sequence[tuple[str, Target]] = ()) -> list[Step]:
-    """A pattern is a glob over whole parts of a name, and the last that matches decides."""
+    """The last pattern that matches decides."""
     wishes = {name: default for name, tensor in model.items() if is_weight_matrix(tensor)}
     for pattern, target in mix:
-        names = (
-            [pattern] if pattern in model else [name for name in wishes if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
-        )
+        names = [pattern] if pattern in model else [name for name in wishes if matches(name, pattern)]
         if not names:
             raise Error(f"the pattern {pattern!r} matches no weight matrix; `qgen show {model.paths[0]}` lists them")
         wishes |= dict.fromkeys(names, target)

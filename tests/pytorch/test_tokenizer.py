@@ -1,9 +1,8 @@
-import os
 from pathlib import Path
 
 import pytest
 from gguf import TokenType
-from models import LETTERS, write_model
+from models import LETTERS, llama_cpp_source, write_model
 
 import qgen
 from qgen.torch import load_tokenizer
@@ -51,9 +50,7 @@ def test_a_tokenizer_of_an_unknown_kind_is_refused(tmp_path):
 
 @pytest.mark.parametrize(("name", "start"), [("gpt-2", []), ("qwen2", []), ("llama-bpe", [128000]), ("llama-spm", [1])])
 def test_llama_cpps_vectors(name, start):
-    if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
-        pytest.skip("LLAMA_CPP_SOURCE does not name llama.cpp's source folder, which holds its vocabularies")
-    path = Path(source, "models", f"ggml-vocab-{name}.gguf")
+    path = llama_cpp_source() / "models" / f"ggml-vocab-{name}.gguf"
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     tokenizer = load_tokenizer(path)
     for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
