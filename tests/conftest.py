@@ -1,11 +1,14 @@
 import os
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 from support import open_or_skip
 
 import qgen
 from qgen.runtime.devices import open_device
+
+collect_ignore = [] if find_spec("torch") and find_spec("transformers") else ["models", "pytorch"]
 
 
 def pytest_configure(config):
@@ -46,3 +49,9 @@ def device(request):
 def any_device(request):
     """With the older architectures' kernels too."""
     return open_or_skip(*request.param.split("/"))
+
+
+@pytest.fixture(params=_devices("cpu", "cuda"))
+def place(request):
+    """A torch device."""
+    return request.param

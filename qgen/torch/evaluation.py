@@ -11,10 +11,10 @@ from transformers.pytorch_utils import Conv1D
 
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
+from qgen.models.configuration import tensor_namer
+from qgen.models.loading import build_model
+from qgen.models.tokenizing import build_tokenizer
 from qgen.runtime.gguf_file import GgufFile, read_gguf
-from qgen.torch.configuration import tensor_namer
-from qgen.torch.loading import build_model
-from qgen.torch.tokenizing import build_tokenizer
 
 CHUNK_TOKENS = 512
 _LEAST_TOKENS = 16

@@ -6,9 +6,9 @@ from models import english, real_model, tiny_model, write_model
 
 import qgen
 from qgen.cli import main
+from qgen.models.loading import build_model
 from qgen.runtime.imatrix import read_imatrix
 from qgen.torch import Linear, load_model, load_tokenizer, quantize_model
-from qgen.torch.loading import build_model
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 STRETCH = {"rope_theta": 5e3, "original_max_position_embeddings": 24}

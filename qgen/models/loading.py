@@ -12,10 +12,10 @@ from transformers.pytorch_utils import Conv1D
 
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
+from qgen.models.configuration import config_of, tensor_namer
 from qgen.runtime.arguments import type_name
 from qgen.runtime.devices import open_device
 from qgen.runtime.gguf_file import GgufFile, read_gguf
-from qgen.torch.configuration import config_of, tensor_namer
 from qgen.torch.layers import Embedding, Experts, GatedMlp, Linear, OutputLayer
 from qgen.torch.packed import Packed
 from qgen.torch.saving import forbid_save_pretrained

@@ -12,9 +12,9 @@ from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from qgen.codegen.errors import Error
+from qgen.models.configuration import architecture_of
 from qgen.runtime.gguf_file import GgufFile, read_gguf
 from qgen.runtime.gguf_writer import write_gguf
-from qgen.torch.configuration import architecture_of
 
 _ROLES = {
     "bos_token": Keys.Tokenizer.BOS_ID,
