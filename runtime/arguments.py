@@ -10,6 +10,7 @@ from qgen.codegen.errors import Error
 TYPES = {"float32": 0, "float16": 1, "bfloat16": 2}
 ACTIVATIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3}
 MAX_DIMENSIONS = 8
+WEIGHTS = ("tiles", "row_scales", "gate_tiles", "gate_row_scales", "begin")  # the pointers that kernels read early
 
 
 def type_name(dtype: Any) -> str:

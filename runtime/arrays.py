@@ -44,8 +44,9 @@ class Kind(ABC):
     def current_stream(self, device: Device) -> int:
         return 0
 
-    def take_scratch(self, device: Device, size: int, stream: int) -> int:
-        return device.take_scratch(size, stream)
+    def take_scratch(self, device: Device, size: int, stream: int) -> tuple[int, object]:
+        """The pointer, and what must be kept until the memory is released."""
+        return device.take_scratch(size, stream), None
 
     def release_scratch(self, device: Device, pointer: int, stream: int) -> None:
         device.release_scratch(pointer, stream)
@@ -61,6 +62,8 @@ class Kind(ABC):
 
 @lru_cache(maxsize=4096)
 def _layout(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], phase: int) -> Layout:
+    if not dtype.isnative:
+        raise Error("an array on a GPU must be little-endian")
     return Layout(shape, strides, dtype.name, dtype.itemsize, phase)
 
 
@@ -106,6 +109,8 @@ class Torch(Kind):
             raise self._misplaced(array.device, device)
         if array.requires_grad and self.torch.is_grad_enabled():
             raise Error("this function does not record gradients; call it under torch.no_grad(), or detach its inputs")
+        if array.is_neg():  # a flag stands for the negation, and the bytes have the other sign
+            array = array.resolve_neg()
         pointer = array.data_ptr()
         return pointer, _torch_layout(array.shape, array.stride(), array.dtype, pointer & 15), array
 
@@ -118,12 +123,13 @@ class Torch(Kind):
         stream: int = self.torch._C._cuda_getCurrentRawStream(self._ordinal(device))
         return stream
 
-    def take_scratch(self, device: Device, size: int, stream: int) -> int:
-        pointer: int = self.torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
-        return pointer
+    def take_scratch(self, device: Device, size: int, stream: int) -> tuple[int, object]:
+        """A tensor, since torch would book raw memory to its current GPU, which need not be this one."""
+        memory = self.torch.empty(size, dtype=self.torch.uint8, device=device.ordinal)
+        return memory.data_ptr(), memory
 
     def release_scratch(self, device: Device, pointer: int, stream: int) -> None:
-        self.torch._C._cuda_cudaCachingAllocator_raw_delete(pointer)
+        """Dropping the tensor does it."""
 
 
 class CuPy(Kind):

@@ -122,6 +122,18 @@ def products(fmt: Format, device: Device) -> None:
             product_error(weights, values, x.astype(dtype), batch)
 
 
+def offsets(fmt: Format, device: Device) -> None:
+    """Weights whose mean is zero meet the bars too. In those, an offset cancels part of scale * level."""
+    if not fmt.offset:
+        return
+    columns = cases.ragged_columns(fmt)
+    groups = fmt.dequantize(cases.ordinary_weights(fmt, 40, columns)).reshape(40, -1, fmt.group_size(columns))
+    packed = fmt.quantize((groups - groups.mean(axis=2, keepdims=True)).reshape(40, columns) / 2)
+    weights, x = Weights(fmt, packed, device), cases.gaussian_tokens(2 * _MMQ_TOKENS, columns)
+    for batch in (9, _MMQ_TOKENS):
+        product_error(weights, fmt.dequantize(packed), x, batch)
+
+
 def batches(fmt: Format, device: Device) -> None:
     """A token's result has the same bits in any batch of 1 to 16."""
     weights = Weights(fmt, cases.ordinary_weights(fmt, 70, cases.ragged_columns(fmt, tiles=11)), device)
@@ -179,5 +191,5 @@ def _require_within(what: str, result: Array, exact: Array, tolerance: Array) ->
 
 CHECKS: dict[str, Callable[[Format, Device], None]] = {
     check.__name__: check
-    for check in (repack, dequantize, look_up, levels, products, batches, invariance, experts, fusion)
+    for check in (repack, dequantize, look_up, levels, products, offsets, batches, invariance, experts, fusion)
 }

@@ -1,10 +1,12 @@
 """Source to machine code: PyCUDA or NVRTC for the GPU, g++ for the emulator."""
 
-import importlib.util
+import importlib
 import os
+import re
 import subprocess
 import tempfile
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,9 +16,11 @@ from qgen.codegen.cuda.render import whole_source
 from qgen.codegen.errors import Error
 from qgen.codegen.language.spec import Spec
 from qgen.runtime.cache import cached
+from qgen.runtime.gpus import Gpu
 
 # Products and sums are fused only where the source says so: results must not depend on the compiler's mood.
 CUDA_FLAGS = ("-std=c++17", "--fmad=false", "-w")
+_OLDEST_NVCC = (12, 4)  # the first with __maxnreg__
 
 
 class Compiler(ABC):
@@ -48,11 +52,31 @@ class PyCuda(Compiler):
     def _version(self) -> str:
         return _run(["nvcc", "--version"], f"PyCUDA needs the CUDA toolkit's nvcc on the PATH; {self._OTHERWISE}")
 
-    def compile(self, source: str, arch: str) -> bytes:
+    @cached_property
+    def architectures(self) -> list[str]:
+        """Those that nvcc knows, as in "sm_90"."""
+        return _run(["nvcc", "--list-gpu-code"], "nvcc is not on the PATH").split()
+
+    @cached_property
+    def obstacle(self) -> str | None:
+        """Why it cannot compile the kernels, if it cannot."""
         try:
-            from pycuda import compiler, driver
+            importlib.import_module("pycuda.compiler")
+            importlib.import_module("pycuda.driver")
+            release = re.search(r"release ([0-9]+)\.([0-9]+)", self.version)
         except ImportError as error:
-            raise Error(f"PyCUDA cannot be imported ({error}); {self._OTHERWISE}") from None
+            return f"PyCUDA cannot be imported ({error}); {self._OTHERWISE}"
+        except Error as error:
+            return str(error)
+        if not release or (int(release[1]), int(release[2])) < _OLDEST_NVCC:
+            return f"PyCUDA needs nvcc {'.'.join(map(str, _OLDEST_NVCC))} or later on the PATH; {self._OTHERWISE}"
+        return None
+
+    def compile(self, source: str, arch: str) -> bytes:
+        if self.obstacle:
+            raise Error(self.obstacle)
+        from pycuda import compiler, driver
+
         settings = {"arch": arch, "target": "ptx" if _is_ptx(arch) else "cubin", "no_extern_c": True}
         try:  # PyCUDA's own cache is not safe between processes
             return bytes(compiler.compile(source, options=[*self.flags], cache_dir=False, **settings))
@@ -112,12 +136,15 @@ class HostCompiler(Compiler):
             return library.read_bytes()
 
 
-CUDA_COMPILERS = {compiler.name: compiler for compiler in (PyCuda(), Nvrtc())}
+_PYCUDA = PyCuda()
+CUDA_COMPILERS = {compiler.name: compiler for compiler in (_PYCUDA, Nvrtc())}
 
 
-def cuda_compiler(name: str | None = None) -> Compiler:
-    """The one named here or in QGEN_COMPILER; else PyCUDA where it is installed, and NVRTC where it is not."""
-    name = name or os.environ.get("QGEN_COMPILER") or ("pycuda" if importlib.util.find_spec("pycuda") else "nvrtc")
+def cuda_compiler(name: str | None = None, gpus: Iterable[Gpu] = ()) -> Compiler:
+    """The one named here or in QGEN_COMPILER; else PyCUDA where it can compile for these GPUs, and else NVRTC."""
+    if not (name := name or os.environ.get("QGEN_COMPILER")):
+        is_fit = not _PYCUDA.obstacle and all(f"sm_{gpu.capability}" in _PYCUDA.architectures for gpu in gpus)
+        name = "pycuda" if is_fit else "nvrtc"
     if name not in CUDA_COMPILERS:
         raise Error(f"unknown compiler {name!r}; there are {' and '.join(CUDA_COMPILERS)}")
     return CUDA_COMPILERS[name]

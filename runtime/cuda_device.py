@@ -66,9 +66,9 @@ class CudaDevice(Device):
                 if like.has_wgmma or like.capability > gpu.capability:
                     raise Error(f"the {name} is an {own} GPU, and cannot run code for {like.arch}")
                 gpu = Gpu(name, f"compute_{like.capability}", gpu.multiprocessors, min(shared, like.shared_bytes))
-            super().__init__(f"cuda:{ordinal}", gpu, cuda_compiler())
+            super().__init__(f"cuda:{ordinal}", gpu, cuda_compiler(gpus=[gpu]))
             self._overlaps = gpu.has_dependent_launch
-            self._scratch = Scratch(ordinal, self.allocate)
+            self._scratch = Scratch(ordinal, self.allocate, has_pools=bool(self.attribute("MEMORY_POOLS_SUPPORTED")))
 
     def __enter__(self) -> Self:
         check(cuda.cuCtxPushCurrent(self.context))
@@ -142,8 +142,8 @@ class CudaDevice(Device):
 
     def launch(self, steps: Steps, arguments: Structure, stream: int) -> None:
         parameters = byref(c_void_p(ctypes.addressof(arguments)))
-        for function, (_, blocks, threads, shared_bytes) in steps:
-            pointer, _owner = _configuration(blocks, threads, shared_bytes, stream, self._overlaps)
+        for function, (_, blocks, threads, shared_bytes, idle_bytes) in steps:
+            pointer, _owner = _configuration(blocks, threads, shared_bytes + idle_bytes, stream, self._overlaps)
             if status := self._driver.cuLaunchKernelEx(pointer, function, parameters, None):
                 check((cuda.CUresult(status),))
 

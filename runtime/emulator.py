@@ -12,7 +12,7 @@ import numpy as np
 
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
-from qgen.runtime.arguments import members
+from qgen.runtime.arguments import WEIGHTS, members
 from qgen.runtime.compilers import HostCompiler
 from qgen.runtime.device import Buffer, Device, Steps
 from qgen.runtime.gpus import Gpu, typical_gpu
@@ -39,8 +39,20 @@ def _aligned(size: int) -> Array:
     return memory[-memory.ctypes.data % _GUARD_BYTES :][:size]
 
 
+def _bounds(buffer: Buffer, arguments: Structure) -> tuple[int, int, bool]:
+    """The struct Buffer. A kernel must wait before it touches any buffer of its arguments that holds no weights."""
+    pointers = [
+        getattr(arguments, name) for name, kind, *_ in arguments._fields_ if kind is c_void_p and name not in WEIGHTS
+    ]
+    end = buffer.pointer + buffer.size
+    return buffer.pointer, end, any(buffer.pointer <= (pointer or 0) < end for pointer in pointers)
+
+
 class Emulator(Device):
-    """New memory is poisoned and has guard bytes on both sides; a stray read or write is an `Error`."""
+    """New memory is poisoned and has guard bytes on both sides; a stray read or write is an `Error`.
+
+    So is any use of an input or an output before `wait_for_inputs()`.
+    """
 
     def __init__(self, arch: str) -> None:
         like = typical_gpu(arch)
@@ -99,13 +111,14 @@ class Emulator(Device):
             self._run_grid(function, launch, arguments)
 
     def _run_grid(self, function: Any, launch: Launch, arguments: Structure) -> None:
-        if launch.shared_bytes > self.gpu.shared_bytes or not 0 < launch.threads <= launch.kernel.threads:
+        shared_bytes = launch.shared_bytes + launch.idle_bytes
+        if shared_bytes > self.gpu.shared_bytes or not 0 < launch.threads <= launch.kernel.threads:
             raise Error(f"no {self.gpu.arch} GPU could launch {launch}")
         with self._running:
             live = dict(self._memory)
-            bounds = np.array([(buffer.pointer, buffer.pointer + buffer.size) for buffer in live], np.uint64)
+            bounds = np.array([_bounds(buffer, arguments) for buffer in live], np.uint64)
             pointers = (ctypes.addressof(arguments), *(a.ctypes.data for a in (self._stacks, self._shared, bounds)))
-            request = _Launch(*pointers, len(live), _STACK_BYTES, *launch[1:])
+            request = _Launch(*pointers, len(live), _STACK_BYTES, launch.blocks, launch.threads, launch.shared_bytes)
             function(ctypes.byref(request))
             guards = [guard for memory in live.values() for guard in (memory[:_GUARD_BYTES], memory[-_GUARD_BYTES:])]
             stray_write = (np.concatenate(guards) != _POISON).any()

@@ -56,7 +56,7 @@ class Launcher:
     def __call__(self, weights: Weights, gate: Weights, inputs: Sequence[int], y: int, stream: int, kind: Kind) -> None:
         """Without an activation, `gate` is not read."""
         device, arguments = self._device, Product.from_buffer_copy(self._arguments)
-        scratch = kind.take_scratch(device, self._scratch_bytes, stream) if self._scratch_bytes else 0
+        scratch, _owner = kind.take_scratch(device, self._scratch_bytes, stream) if self._scratch_bytes else (0, None)
         try:
             for index, layout, at in self._copies:
                 _gather(device, inputs[index], layout, scratch + at, stream)

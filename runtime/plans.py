@@ -19,7 +19,8 @@ class Launch(NamedTuple):
     kernel: Kernel
     blocks: int
     threads: int = 256
-    shared_bytes: int = 0
+    shared_bytes: int = 0  # that the kernel uses
+    idle_bytes: int = 0  # of shared memory, which a GPU reserves as well, so that fewer thread blocks fit
 
 
 class Shape(NamedTuple):

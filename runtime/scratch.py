@@ -16,7 +16,8 @@ _SEMAPHORE_BYTES = 64
 class _GraphMemory:
     """A buffer that lives as long as a CUDA graph and every copy and instance of it.
 
-    The driver reports their end from a thread of its own, where no Python may run, so it is given `sem_post` to call.
+    The driver reports the end of the last one by calling a C function from a thread of its own, where no Python may
+    run. So it is given libc's `sem_post` and a semaphore, and `has_ended` polls that semaphore.
     """
 
     def __init__(self, graph: Any, buffer: Buffer) -> None:
@@ -36,10 +37,10 @@ class _GraphMemory:
         return True
 
 
-class Scratch:
-    """Stream-ordered allocations; but in a captured graph those would be nodes that keep kernels from overlapping."""
+class _DriversPool:
+    """The driver's stream-ordered allocator."""
 
-    def __init__(self, ordinal: int, allocate: Callable[[int], Buffer]) -> None:
+    def __init__(self, ordinal: int) -> None:
         properties = cuda.CUmemPoolProps()
         properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -47,6 +48,44 @@ class Scratch:
         self._pool = check(cuda.cuMemPoolCreate(properties))
         keep = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         check(cuda.cuMemPoolSetAttribute(self._pool, keep, cuda.cuuint64_t(256 << 20)))
+
+    def take(self, size: int, stream: int) -> int:
+        return int(check(cuda.cuMemAllocFromPoolAsync(size, self._pool, stream)))
+
+    def release(self, pointer: int, stream: int) -> None:
+        cuda.cuMemFreeAsync(pointer, stream)
+
+
+class _OwnPool:
+    """For GPUs without that allocator, such as virtual ones. A buffer's next stream waits for its last one's work."""
+
+    def __init__(self, allocate: Callable[[int], Buffer]) -> None:
+        self._allocate, self._lock = allocate, threading.Lock()
+        self._spare: list[tuple[Buffer, Any]] = []  # each with the event that follows its last use
+        self._lent: dict[int, tuple[Buffer, Any]] = {}
+
+    def take(self, size: int, stream: int) -> int:
+        with self._lock:
+            spare = self._spare.pop() if self._spare else None
+        buffer, event = spare or (None, check(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+        if buffer is None or buffer.size < size:
+            check(cuda.cuEventSynchronize(event))  # before the smaller buffer is dropped
+            buffer = self._allocate(size + size // 4)
+        check(cuda.cuStreamWaitEvent(stream, event, 0))
+        self._lent[buffer.pointer] = buffer, event
+        return buffer.pointer
+
+    def release(self, pointer: int, stream: int) -> None:
+        buffer, event = self._lent.pop(pointer)
+        check(cuda.cuEventRecord(event, stream))
+        self._spare.append((buffer, event))
+
+
+class Scratch:
+    """Stream-ordered allocations; but in a captured graph those would be nodes that keep kernels from overlapping."""
+
+    def __init__(self, ordinal: int, allocate: Callable[[int], Buffer], has_pools: bool) -> None:
+        self._pool = _DriversPool(ordinal) if has_pools else _OwnPool(allocate)
         self._allocate = allocate
         self._lent: set[int] = set()
         self._in_graphs: list[_GraphMemory] = []
@@ -56,14 +95,14 @@ class Scratch:
     def take(self, size: int, stream: int) -> int:
         if stream and (capture := check(cuda.cuStreamGetCaptureInfo(stream)))[0]:
             return self._for_graph(int(capture[1]), capture[2], size, stream)
-        pointer = int(check(cuda.cuMemAllocFromPoolAsync(size, self._pool, stream)))
+        pointer = self._pool.take(size, stream)
         self._lent.add(pointer)
         return pointer
 
     def release(self, pointer: int, stream: int) -> None:
         if pointer in self._lent:
             self._lent.remove(pointer)
-            cuda.cuMemFreeAsync(pointer, stream)
+            self._pool.release(pointer, stream)
 
     def _for_graph(self, capture: int, graph: Any, size: int, stream: int) -> int:
         with self._lock:

@@ -68,9 +68,8 @@ class Mmvq:
         shares = min(shape.strips, round_up(divide_up(shape.strips, room // strip_bytes), wave))
         kernel = kernels.mmvq(self.tokens, self.strips, self.bulk, self.depth, self.registers)
         shared = fixed + divide_up(shape.strips, shares) * strip_bytes
-        if not fused and self.blocks == 1:
-            shared = _alone(gpu, shared)
-        product = Launch(kernel, tiles * shares, 32 * warps, shared)
+        idle = _idle_to_be_alone(gpu, shared) if not fused and self.blocks == 1 else 0
+        product = Launch(kernel, tiles * shares, 32 * warps, shared, idle)
         plan = Plan(shape, (product,), True, self.tokens, slices, shares, teams, early=not self.late)
         return plan if fused else _prepared(decoder, plan)
 
@@ -111,10 +110,10 @@ class HopperMmq:
         shared = max(fixed + stages * stage_bytes, _staged(self.tokens, HOPPER_WARPS) + 4 * self.tokens)
         if not gpu.has_wgmma or stages < 2 or shared > budget or registers < self.tokens // 2 + 56:
             return None
-        splits, shared = _splits(self.splits, shape), _alone(gpu, shared) if self.resident == 1 else shared
+        splits, idle = _splits(self.splits, shape), _idle_to_be_alone(gpu, shared) if self.resident == 1 else 0
         kernel = kernels.mmq_hopper(self.tokens, HOPPER_WARPS, self.columns, self.depth, registers)
         shares = divide_up(shape.all_strips, HOPPER_WARPS) * splits
-        product = Launch(kernel, shape.token_tiles(self.tokens) * shares, 32 * HOPPER_WARPS, shared)
+        product = Launch(kernel, shape.token_tiles(self.tokens) * shares, 32 * HOPPER_WARPS, shared, idle)
         plan = Plan(shape, (product,), False, self.tokens, splits, shares, stages=stages)
         return _prepared(decoder, plan, partials=splits > 1)
 
@@ -132,9 +131,13 @@ def _registers(warps: int, resident: int) -> int:
     return min(255, REGISTERS // (32 * warps * resident) // 8 * 8)
 
 
-def _alone(gpu: Gpu, shared_bytes: int) -> int:
-    """One block a multiprocessor: with dependent launch, those that are freed first would otherwise take two."""
-    return max(shared_bytes, gpu.shared_bytes_for(resident=2) + 256) if gpu.has_dependent_launch else shared_bytes
+def _idle_to_be_alone(gpu: Gpu, shared_bytes: int) -> int:
+    """The shared memory to add so that only one thread block of a kernel fits a multiprocessor.
+
+    With dependent launch, the multiprocessors that the previous kernel leaves first would otherwise take two each,
+    and others none.
+    """
+    return max(0, gpu.shared_bytes_for(resident=2) + 256 - shared_bytes) if gpu.has_dependent_launch else 0
 
 
 def _splits(wanted: int, shape: Shape) -> int:

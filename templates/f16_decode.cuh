@@ -13,6 +13,8 @@ template <class F> class HalfDecoder {
     QGEN_DEVICE HalfDecoder(const typename F::Tile &w, float2 gains) : w(w) {
         GroupValues<F> values;
         values.decode(w);
+        QGEN_UNROLL for (int slot = 0; slot < S::COUNT && F::CANCELS; slot++)
+            zeros[slot] = move_to_zero(values, 0, slot) | move_to_zero(values, 1, slot) << 16;
         const float2 scaling = {gains.x * (1.f / F::MULTIPLIER), gains.y * (1.f / F::MULTIPLIER)};
         const float2 offsetting = {gains.x * SUBNORMAL_UNIT, gains.y * SUBNORMAL_UNIT};
         QGEN_UNROLL for (int slot = 0; slot < S::COUNT; slot++) {
@@ -28,11 +30,13 @@ template <class F> class HalfDecoder {
         const uint32_t addend = F::HAS_OFFSET ? S::fetch(offsets, group, S::own_part())
                                 : F::SIGNED   ? multiply_add_f16x2(scale, MINUS_128_UNITS, 0)
                                               : 0;
+        const uint32_t zero = F::CANCELS ? S::fetch(zeros, group, S::own_part()) : 0;
         QGEN_UNROLL for (int half = 0; half < 2; half++) {
             const uint2 levels = F::template levels<F::SIGNED ? 0x80808080 : 0>(w, group, half, table);
             QGEN_UNROLL for (int i = 0; i < 4; i++) {
                 uint32_t pair = prmt(i < 2 ? levels.x : levels.y, 0, i % 2 ? 0x4342 : 0x4140);
-                if (F::SIGNED && F::HAS_OFFSET) pair = multiply_add_f16x2(pair, ONES, MINUS_128_UNITS);
+                if (F::CANCELS || (F::SIGNED && F::HAS_OFFSET))
+                    pair = multiply_add_f16x2(pair, ONES, F::CANCELS ? twice(zero, half) : MINUS_128_UNITS);
                 (i < 2 ? first : second)[half + i % 2 * 2] =
                     multiply_add_f16x2(pair, twice(scale, half), twice(addend, half));
             }
@@ -40,8 +44,20 @@ template <class F> class HalfDecoder {
     }
 
   private:
+    // Where an offset cancels most of scale * level, rounding both to f16 would leave mostly noise. So the bytes are
+    // counted from the one whose weight is nearest to zero, and the offset shrinks to that weight.
+    // Returns minus that byte, as a subnormal.
+    QGEN_STATIC uint32_t move_to_zero(GroupValues<F> &values, int half, int slot) {
+        constexpr int LOWEST = F::SIGNED ? -128 : 0;
+        const float step = values.scales[half][slot] * (1.f / F::MULTIPLIER);
+        float &offset = values.offsets[half][slot];
+        const int byte = int(smaller(larger(0.5f - LOWEST - offset * reciprocal(step), 0.f), 255.f));
+        offset = multiply_add(float(byte + LOWEST), step, offset);
+        return 0x8000 | byte;
+    }
+
     const typename F::Tile &w;
-    uint32_t scales[S::COUNT], offsets[S::COUNT];  // rows g and g + 8, side by side
+    uint32_t scales[S::COUNT], offsets[S::COUNT], zeros[S::COUNT];  // rows g and g + 8, side by side
 };
 
 }  // namespace qgen

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
 
+import numpy as np
+
 from qgen.codegen.cuda.expressions import Emitter, inline_formulas, value_of, variable
 from qgen.codegen.cuda.strategies import Strategy, choose_strategy
 from qgen.codegen.cuda.tile import HALVES, Tile, TileBuilder, bits_of, slot_columns
@@ -28,6 +30,7 @@ class Decoder:
     group_operands: dict[str, tuple[str, list[str]]]  # variable -> its type, and its value in each slot and half
     scale: GroupValue
     offset: GroupValue | None
+    cancels: bool  # whether the offset may cancel most of scale * level, in weights whose mean is near zero
     row_factor: Expr | None  # the part of the scale that is kept in a vector beside the tiles
     row_factor_code: str | None
     arrays: dict[str, list[int]]
@@ -61,7 +64,16 @@ def decoder_for(spec: Spec) -> Decoder:
     offset = group_value([spec.offset]) if spec.offset else None
     strategy = choose_strategy(spec, tile, emitter)
     row_code = emitter.as_float(inline_formulas(spec, row_factor)) if row_factor else None
-    return Decoder(spec, tile.finish(), strategy, group, operands, scale, offset, row_factor, row_code, emitter.arrays)
+    values = scale, offset, _offset_cancels(spec)
+    return Decoder(spec, tile.finish(), strategy, group, operands, *values, row_factor, row_code, emitter.arrays)
+
+
+def _offset_cancels(spec: Spec) -> bool:
+    """Levels that are evenly spaced and reach zero are never much larger than their spread. Any others may be."""
+    book = spec.codebook
+    levels = np.unique(book.levels[:, book.storable_codes]).astype(int)
+    is_plain = len(book.levels) == 1 and book.width == 1 and not spec.signs and len(np.unique(np.diff(levels))) == 1
+    return bool(spec.offset) and not (is_plain and levels[0] <= 0 <= levels[-1])
 
 
 def _split_scale(spec: Spec) -> tuple[Expr | None, list[Expr]]:

@@ -525,7 +525,7 @@ alignas(16) QGEN_TABLE uint32_t TABLE[4096] = {
 struct Decoder {
     static constexpr int TILE_BYTES = 896, SHARED_TABLE_BYTES = 16384, TABLE_COPIES = 1;
     static constexpr int GROUP = 16, MULTIPLIER = 8;
-    static constexpr bool SIGNED = true;
+    static constexpr bool SIGNED = true, CANCELS = false;
     static constexpr bool HAS_OFFSET = false, HAS_ROW_FACTOR = false;
 
     struct Tile {

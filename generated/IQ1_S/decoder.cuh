@@ -269,7 +269,7 @@ alignas(16) QGEN_TABLE uint32_t TABLE[2048] = {
 struct Decoder {
     static constexpr int TILE_BYTES = 816, SHARED_TABLE_BYTES = 8192, TABLE_COPIES = 1;
     static constexpr int GROUP = 32, MULTIPLIER = 8;
-    static constexpr bool SIGNED = true;
+    static constexpr bool SIGNED = true, CANCELS = false;
     static constexpr bool HAS_OFFSET = false, HAS_ROW_FACTOR = false;
 
     struct Tile {

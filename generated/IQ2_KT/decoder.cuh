@@ -10,7 +10,7 @@ namespace qgen::format_IQ2_KT {
 struct Decoder {
     static constexpr int TILE_BYTES = 1088, SHARED_TABLE_BYTES = 0, TABLE_COPIES = 1;
     static constexpr int GROUP = 32, MULTIPLIER = 1;
-    static constexpr bool SIGNED = true;
+    static constexpr bool SIGNED = true, CANCELS = false;
     static constexpr bool HAS_OFFSET = false, HAS_ROW_FACTOR = true;
 
     struct Tile {

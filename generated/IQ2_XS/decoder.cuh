@@ -77,7 +77,7 @@ alignas(16) QGEN_TABLE uint32_t TABLE[512] = {
 struct Decoder {
     static constexpr int TILE_BYTES = 1248, SHARED_TABLE_BYTES = 32768, TABLE_COPIES = 16;
     static constexpr int GROUP = 16, MULTIPLIER = 2;
-    static constexpr bool SIGNED = true;
+    static constexpr bool SIGNED = true, CANCELS = false;
     static constexpr bool HAS_OFFSET = false, HAS_ROW_FACTOR = false;
 
     struct Tile {

@@ -45,7 +45,7 @@ alignas(16) QGEN_TABLE uint32_t TABLE[256] = {
 struct Decoder {
     static constexpr int TILE_BYTES = 1632, SHARED_TABLE_BYTES = 32768, TABLE_COPIES = 32;
     static constexpr int GROUP = 32, MULTIPLIER = 2;
-    static constexpr bool SIGNED = true;
+    static constexpr bool SIGNED = true, CANCELS = false;
     static constexpr bool HAS_OFFSET = false, HAS_ROW_FACTOR = false;
 
     struct Tile {

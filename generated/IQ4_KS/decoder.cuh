@@ -10,7 +10,7 @@ namespace qgen::format_IQ4_KS {
 struct Decoder {
     static constexpr int TILE_BYTES = 2192, SHARED_TABLE_BYTES = 0, TABLE_COPIES = 1;
     static constexpr int GROUP = 32, MULTIPLIER = 1;
-    static constexpr bool SIGNED = true;
+    static constexpr bool SIGNED = true, CANCELS = false;
     static constexpr bool HAS_OFFSET = false, HAS_ROW_FACTOR = true;
 
     struct Tile {

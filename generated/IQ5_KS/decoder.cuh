@@ -15,7 +15,7 @@ alignas(16) QGEN_TABLE uint32_t TABLE[16] = {
 struct Decoder {
     static constexpr int TILE_BYTES = 2704, SHARED_TABLE_BYTES = 64, TABLE_COPIES = 1;
     static constexpr int GROUP = 32, MULTIPLIER = 1;
-    static constexpr bool SIGNED = true;
+    static constexpr bool SIGNED = true, CANCELS = false;
     static constexpr bool HAS_OFFSET = false, HAS_ROW_FACTOR = true;
 
     struct Tile {

@@ -11,7 +11,7 @@ namespace qgen::format_Q2_K {
 struct Decoder {
     static constexpr int TILE_BYTES = 1344, SHARED_TABLE_BYTES = 0, TABLE_COPIES = 1;
     static constexpr int GROUP = 16, MULTIPLIER = 64;
-    static constexpr bool SIGNED = false;
+    static constexpr bool SIGNED = false, CANCELS = false;
     static constexpr bool HAS_OFFSET = true, HAS_ROW_FACTOR = false;
 
     struct Tile {

@@ -11,7 +11,7 @@ namespace qgen::format_Q4_1 {
 struct Decoder {
     static constexpr int TILE_BYTES = 2560, SHARED_TABLE_BYTES = 0, TABLE_COPIES = 1;
     static constexpr int GROUP = 32, MULTIPLIER = 16;
-    static constexpr bool SIGNED = false;
+    static constexpr bool SIGNED = false, CANCELS = false;
     static constexpr bool HAS_OFFSET = true, HAS_ROW_FACTOR = false;
 
     struct Tile {

@@ -10,7 +10,7 @@ namespace qgen::format_Q5_0 {
 struct Decoder {
     static constexpr int TILE_BYTES = 2816, SHARED_TABLE_BYTES = 0, TABLE_COPIES = 1;
     static constexpr int GROUP = 32, MULTIPLIER = 8;
-    static constexpr bool SIGNED = true;
+    static constexpr bool SIGNED = true, CANCELS = false;
     static constexpr bool HAS_OFFSET = false, HAS_ROW_FACTOR = false;
 
     struct Tile {

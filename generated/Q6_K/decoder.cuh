@@ -10,7 +10,7 @@ namespace qgen::format_Q6_K {
 struct Decoder {
     static constexpr int TILE_BYTES = 3360, SHARED_TABLE_BYTES = 0, TABLE_COPIES = 1;
     static constexpr int GROUP = 16, MULTIPLIER = 4;
-    static constexpr bool SIGNED = true;
+    static constexpr bool SIGNED = true, CANCELS = false;
     static constexpr bool HAS_OFFSET = false, HAS_ROW_FACTOR = false;
 
     struct Tile {

@@ -10,7 +10,7 @@ namespace qgen::format_TQ1_0 {
 struct Decoder {
     static constexpr int TILE_BYTES = 1056, SHARED_TABLE_BYTES = 0, TABLE_COPIES = 1;
     static constexpr int GROUP = 32, MULTIPLIER = -64;
-    static constexpr bool SIGNED = true;
+    static constexpr bool SIGNED = true, CANCELS = false;
     static constexpr bool HAS_OFFSET = false, HAS_ROW_FACTOR = false;
 
     struct Tile {

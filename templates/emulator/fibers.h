@@ -2,6 +2,7 @@
 #pragma once
 #include <setjmp.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
 
@@ -11,7 +12,8 @@ constexpr int MAX_THREADS = 1024, GUARD_BYTES = 1024;
 constexpr unsigned char POISON = 0xff;  // a NaN in every float type
 
 struct Buffer {
-    const unsigned char *begin, *end;
+    unsigned char *begin, *end;
+    size_t is_awaited;  // whether the kernel before this one may still be using it
 };
 
 // runtime/emulator.py mirrors this struct.
@@ -34,6 +36,7 @@ struct Copy {
 struct Fiber {
     jmp_buf registers;
     Stop stop;
+    bool has_waited;    // for the kernel before this one
     unsigned meetings;  // of its warp, so far
     const unsigned long long *barrier;
     unsigned parity;
@@ -56,6 +59,37 @@ static Fiber &self() { return fibers[thread_index.x]; }
 [[noreturn]] static void fault(const char *cause) {
     snprintf(launch->fault, sizeof launch->fault, "%s (block %u, thread %u)", cause, block_index.x, thread_index.x);
     _longjmp(failure, 1);
+}
+
+// Until a thread first waits for the kernel before, the awaited buffers hold poison, and their bytes are kept here.
+static unsigned char *hidden;
+
+template <class Visit> static void visit_awaited(Visit visit) {
+    size_t at = 0;
+    for (const Buffer *buffer = launch->buffers; buffer < launch->buffers + launch->buffer_count; buffer++)
+        if (const size_t bytes = buffer->end - buffer->begin; buffer->is_awaited)
+            visit(buffer->begin, bytes, at), at += bytes;
+}
+
+static void hide_inputs() {
+    size_t total = 0;
+    visit_awaited([&](unsigned char *, size_t bytes, size_t) { total += bytes; });
+    hidden = static_cast<unsigned char *>(malloc(total + 1));
+    visit_awaited([](unsigned char *begin, size_t bytes, size_t at) {
+        memcpy(hidden + at, begin, bytes), memset(begin, POISON, bytes);
+    });
+}
+
+// False if the poison was overwritten.
+static bool reveal_inputs() {
+    bool is_intact = true;
+    if (!hidden) return is_intact;
+    visit_awaited([&](unsigned char *begin, size_t bytes, size_t at) {
+        is_intact &= !bytes || (*begin == POISON && !memcmp(begin, begin + 1, bytes - 1));
+        memcpy(begin, hidden + at, bytes);
+    });
+    free(hidden), hidden = nullptr;
+    return is_intact;
 }
 
 __attribute__((noinline)) static void stop(Stop why) {
@@ -97,7 +131,7 @@ static bool run_warp(unsigned first) {
 static void run_block() {
     memset(launch->shared, POISON, launch->shared_bytes + GUARD_BYTES);
     for (unsigned i = 0; i < block_size.x; i++)
-        fibers[i].stop = RUNNING, fibers[i].copy_count = 0, fibers[i].meetings = 0;
+        fibers[i].stop = RUNNING, fibers[i].copy_count = 0, fibers[i].meetings = 0, fibers[i].has_waited = false;
     for (;;) {
         bool ran = false;
         int stopped[DONE + 1] = {};
@@ -116,20 +150,27 @@ static void run_block() {
 static void run_grid(Launch *request, void (*entry)(const void *)) {
     launch = request, kernel = entry;
     block_size.x = launch->threads, grid_size.x = launch->blocks;
-    if (_setjmp(failure)) return;
+    hide_inputs();
+    if (_setjmp(failure)) return void(reveal_inputs());
     for (unsigned thread = 0; thread < block_size.x; thread++) create(thread);
     for (block_index.x = 0; block_index.x < grid_size.x; block_index.x++) run_block();
+    if (hidden) fault("no thread called wait_for_inputs(), so the next kernel could overtake the one before");
+}
+
+static const Buffer &buffer_of(const void *pointer, size_t bytes) {
+    static int last;
+    const unsigned char *begin = static_cast<const unsigned char *>(pointer);
+    for (int tries = 0; tries < launch->buffer_count; tries++, last++) {
+        const Buffer &buffer = launch->buffers[last %= launch->buffer_count];
+        if (begin >= buffer.begin && begin + bytes <= buffer.end) return buffer;
+    }
+    fault("a read outside every buffer");
 }
 
 static const void *checked_global(const void *pointer, size_t bytes, size_t alignment) {
-    static int last;
-    const unsigned char *begin = static_cast<const unsigned char *>(pointer);
     if (size_t(pointer) % alignment) fault("a misaligned read");
-    for (int tries = 0; tries < launch->buffer_count; tries++, last++) {
-        const Buffer &buffer = launch->buffers[last %= launch->buffer_count];
-        if (begin >= buffer.begin && begin + bytes <= buffer.end) return pointer;
-    }
-    fault("a read outside every buffer");
+    if (buffer_of(pointer, bytes).is_awaited && !self().has_waited) fault("a read before wait_for_inputs()");
+    return pointer;
 }
 
 static void *checked_shared(void *pointer, size_t bytes) {

@@ -118,7 +118,10 @@ template <class T> T shuffle_xor(T value, int mask) { return shuffle(value, thre
 inline int take_number(int *counter) { return (*counter)++; }
 inline uint8_t *shared_memory() { return emulator::launch->shared; }
 inline void let_next_kernel_start() {}
-inline void wait_for_inputs() {}
+inline void wait_for_inputs() {
+    emulator::self().has_waited = true;
+    if (!emulator::reveal_inputs()) emulator::fault("a write before wait_for_inputs()");
+}
 
 // ---- Global memory
 
@@ -131,7 +134,7 @@ inline uint2 load8(const void *from) { return checked_load<uint2>(from); }
 inline uint32_t load4(const void *from) { return checked_load<uint32_t>(from); }
 inline uint32_t load2(const void *from) { return checked_load<uint16_t>(from); }
 inline uint32_t load1(const void *from) { return checked_load<uint8_t>(from); }
-inline void prefetch_to_l2(const void *from) { load1(from); }
+inline void prefetch_to_l2(const void *from) { emulator::buffer_of(from, 1); }
 
 // A copy spoils its target at once and lands as late as it may, so a missing wait or sync gives wrong results.
 inline void start_copy16(void *shared, const void *global) {

@@ -33,8 +33,8 @@ def test_the_other_kernels_compile_for_each_architecture(arch):
 def test_every_plan_fits_its_gpu(fmt):
     sizes = product((1, 4096, 250000), (256, 2560, 53248), (1, 2, 3, 8, 16, 17, 512), (0, 8), (False, True))
     for shape, gpu, invariant in product(map(Shape._make, sizes), TYPICAL.values(), (False, True)):
-        for kernel, blocks, threads, shared in plan_for(gpu, decoder_for(fmt), shape, invariant).launches:
-            assert shared <= gpu.shared_bytes
+        for kernel, blocks, threads, shared, idle in plan_for(gpu, decoder_for(fmt), shape, invariant).launches:
+            assert shared + idle <= gpu.shared_bytes
             assert 0 < blocks < 1 << 31
             assert threads <= kernel.threads
             assert threads * kernel.registers <= REGISTERS

@@ -5,10 +5,22 @@ import pytest
 from support import MY3, every_format, format_from, unlike_formats
 
 import qgen
+from qgen.codegen.cuda import decoder
+from qgen.codegen.cuda.decoder import decoder_for
 from qgen.runtime import checks
 from qgen.runtime.checks import CHECKS
 from qgen.runtime.devices import open_device
 
+FAR_LEVELS = """
+    format FAR
+    block 32
+    field d f16
+    field m f32
+    field code u3 per 1
+    scale d
+    offset m
+    level 120 + code
+"""
 USERS_FORMATS = {
     "a row scale and a variant": MY3,
     "a block of 96 with an offset": """
@@ -21,6 +33,11 @@ USERS_FORMATS = {
         offset float
         level threadIdx
     """,
+    "levels far from zero, which an offset brings back": FAR_LEVELS,
+    "negative levels in groups of 16, with an offset": FAR_LEVELS.replace("120 + code", "code - 128").replace(
+        "32", "16"
+    ),
+    "two clusters of levels, with an offset": FAR_LEVELS.replace("120 + code", "code + 230*side - 118\nfield side u1"),
     "a block of 512 with a computed grid": """
         format WIDE
         block 512
@@ -61,6 +78,22 @@ def test_older_architectures_as_ptx(fmt, any_device):
 @pytest.mark.parametrize("text", USERS_FORMATS.values(), ids=USERS_FORMATS)
 def test_a_users_format(text, tmp_path, device):
     run_checks(format_from(text, tmp_path), device)
+
+
+def test_a_byte_table_that_is_too_large_for_shared_memory(tmp_path, device):
+    np.savetxt(tmp_path / "grid.txt", np.random.default_rng(0).integers(-100, 100, (8192, 8)), "%d")
+    text = (
+        'format BIG\nblock 64\ntable grid = "grid.txt"\nfield d f16\nfield index u13 per 8\nscale d\nlevel grid[index]'
+    )
+    fmt = format_from(text, tmp_path)
+    assert decoder_for(fmt).strategy.title == "byte table in global memory"
+    run_checks(fmt, device)
+
+
+def test_the_check_of_offsets_fails_if_the_f16_kernel_lets_them_cancel(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoder, "_offset_cancels", lambda spec: False)
+    with pytest.raises(checks.Mismatch, match="at 27 tokens"):
+        CHECKS["offsets"](format_from(FAR_LEVELS.replace("FAR", "UNMOVED"), tmp_path), open_device("emulator"))
 
 
 @pytest.mark.parametrize("name", ["dequantize", "look_up", "levels", "products", "invariance", "experts"])

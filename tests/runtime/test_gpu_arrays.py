@@ -10,6 +10,8 @@ from support import ROOT, assert_same_bits, matrix
 
 import qgen
 from qgen.codegen.cases import expert_ids, gaussian_tokens
+from qgen.runtime.cuda_device import CudaDevice
+from qgen.runtime.driver import cuda
 from qgen.runtime.graphs import captured
 
 pytestmark = pytest.mark.gpu
@@ -141,6 +143,40 @@ def test_a_graphs_scratch_is_freed_after_the_graph(square):
             with captured(lambda stream: device.take_scratch(1 << 20, stream)):
                 pass
     assert len(device._scratch._in_graphs) < 10
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_inputs_that_torch_negates_lazily(torch, square, tokens):
+    x, bias = (torch.randn(*size, 4096, dtype=torch.complex64).cuda().conj().imag for size in ([tokens], []))
+    assert x.is_neg()
+    assert torch.equal(qgen.matmul(x, square, bias=bias), qgen.matmul(x + 0, square, bias=bias + 0))
+
+
+def test_torchs_scratch_is_asked_of_the_weights_gpu(torch, monkeypatch):
+    """The last GPU is not the current one, wherever there are several."""
+    last = torch.cuda.device_count() - 1
+    weights, _ = matrix("Q4_0", 16, 4096, f"cuda:{last}")
+    x, empty, asked = torch.ones(512, 4096, device=last), torch.empty, []
+    monkeypatch.setattr(torch, "empty", lambda *size, **more: (asked.append(more["device"]), empty(*size, **more))[1])
+    torch.cuda.reset_peak_memory_stats(last)
+    qgen.matmul(x, weights)
+    assert asked == [last]
+    assert torch.cuda.max_memory_allocated(last) - torch.cuda.memory_allocated(last) > x.numel()
+
+
+def test_a_gpu_without_memory_pools(cupy, square, monkeypatch):
+    attribute = CudaDevice.attribute
+    monkeypatch.setattr(CudaDevice, "attribute", lambda self, name: "POOLS" not in name and attribute(self, name))
+    monkeypatch.setattr(cuda, "cuMemPoolCreate", lambda _: (cuda.CUresult.CUDA_ERROR_NOT_SUPPORTED, None))
+    weights = qgen.Weights(square.format, square.packed(), CudaDevice(square.device.context, None))
+    streams, results = [cupy.cuda.Stream(non_blocking=True) for _ in range(3)], []
+    for seed, tokens in enumerate((8, 8, 40, 300, 300, 8)):
+        with streams[seed % 3]:
+            x = gaussian_tokens(tokens, 4096, seed)
+            results.append((x, chain(cupy.asarray(x), weights)))
+    cupy.cuda.Device().synchronize()
+    for x, y in results:
+        assert_same_bits(y.get(), chain(x, square))
 
 
 def test_misplaced_arrays_are_refused(torch, square):

@@ -2,12 +2,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import assert_same_bits, matrix
+from support import assert_same_bits, every_format, matrix
 
 import qgen
 from qgen.codegen.cases import gaussian_tokens
 from qgen.codegen.cuda.decoder import decoder_for
 from qgen.runtime import operations
+from qgen.runtime.bench import synthetic_weights
+from qgen.runtime.checks import require_close
+from qgen.runtime.devices import open_device
 from qgen.runtime.gpus import TYPICAL
 from qgen.runtime.plans import Shape
 from qgen.runtime.rules import plan_by_rule, plan_for
@@ -86,6 +89,39 @@ def test_every_shipped_entry_fits_a_hopper_gpu():
         for tokens, variant in entries.items():
             for count in (tokens[0], tokens[-1]):
                 assert variant.plan(TYPICAL["sm_90a"], decoder_for(qgen.load_format(name)), Shape(rows, columns, count))
+
+
+def run_entry(weights, values, variant, tokens, monkeypatch):
+    """`values` are the last rows."""
+    plan = variant.plan(weights.device.gpu, weights.decoder, Shape(*weights.shape, tokens))
+    monkeypatch.setattr(operations, "_launcher", getattr(operations._launcher, "__wrapped__", operations._launcher))
+    monkeypatch.setattr(operations, "plan_for", lambda *_: plan)
+    x = gaussian_tokens(tokens, weights.columns)
+    require_close(qgen.matmul(x, weights)[:, -len(values) :], x @ values.T, plan, slack=3)
+
+
+def test_each_shipped_variant_multiplies_in_the_emulator(monkeypatch):
+    """With the first format that it is shipped for, on a small matrix."""
+    uses = {}
+    for (name, _, _), entries in read_table(HOPPER_TABLE).items():
+        for tokens, variant in entries.items():
+            uses.setdefault(variant, (name, min(tokens[0], 40)))
+    for variant, (name, tokens) in uses.items():
+        run_entry(*matrix(name, 70, 2304, "emulator"), variant, tokens, monkeypatch)
+
+
+@pytest.mark.gpu
+@every_format
+def test_each_shipped_entry_multiplies(fmt, monkeypatch):
+    if not open_device("cuda").gpu.has_wgmma:
+        pytest.skip("the shipped table is for Hopper")
+    for (name, rows, columns), entries in read_table(HOPPER_TABLE).items():
+        if name == fmt.name:
+            packed = synthetic_weights(fmt, rows, columns)
+            weights, values = qgen.Weights(fmt, packed), fmt.dequantize(packed[-200:]).astype(np.float64)
+            for tokens, variant in entries.items():
+                for count in (tokens[0], tokens[-1]):
+                    run_entry(weights, values, variant, count, monkeypatch)
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "Q2_K"])
