@@ -1,5 +1,6 @@
 """GGUF models: their tensors, memory-mapped, and their metadata."""
 
+import copy
 import math
 import os
 import re
@@ -15,6 +16,7 @@ from gguf import Keys
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, format_with_id
 from qgen.codegen.language.expressions import Array
+from qgen.codegen.scaled import with_row_factor
 from qgen.runtime.gguf_formats import formats_in
 from qgen.runtime.gguf_header import Header, TensorEntry, read_header
 
@@ -32,13 +34,19 @@ _PART_NAME = re.compile(r"(.*)-[0-9]{5}-of-[0-9]{5}(\.gguf)", re.IGNORECASE)
 
 
 class Tensor:
-    """One tensor. `shape` has the rows first, as in NumPy. Its bytes are read only when they are used."""
+    """One tensor. `shape` has the rows first, as in NumPy. Its bytes are read only when they are used.
+
+    A file may hold a side scale, `X.scale`, that multiplies `X.weight`. All that a tensor gives has it applied.
+    `sides` names the tensors that are thereby accounted for, and `unscaled` is the tensor as the file stores it.
+    """
 
     def __init__(self, header: Header, entry: TensorEntry, own_formats: Mapping[int, Format]) -> None:
         self.name, self.shape, self.type_id = entry.name, entry.shape, entry.type_id
         self._dtype = PLAIN_TYPES.get(entry.type_id)
         self._format = own_formats.get(entry.type_id) or format_with_id(entry.type_id) if self._dtype is None else None
         self._packed = self._map(header, entry.offset) if self.is_known else None
+        self._factors: Array | None = None  # the side scale of each matrix
+        self.sides: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"<Tensor {self.name} {self.type_name} {' x '.join(map(str, self.shape))}>"
@@ -59,27 +67,67 @@ class Tensor:
         return TypeId(self.type_id).name if self.is_known else f"unknown id {self.type_id}"
 
     @property
+    def unscaled(self) -> "Tensor":
+        if self._factors is None:
+            return self
+        stored = copy.copy(self)
+        stored._factors, stored.sides = None, ()
+        return stored
+
+    @property
     def format(self) -> Format | None:
-        """None for a tensor of plain numbers, such as a norm."""
+        """None for a tensor of plain numbers, such as a norm. With a side scale, one whose rows carry the scale."""
         if not self.is_known:
             raise self._refusal()
-        return self._format
+        return with_row_factor(self._format) if self._format and self._factors is not None else self._format
 
     @property
     def packed(self) -> Array:
-        """uint8 [..., rows, row_bytes], read-only."""
-        if self._packed is None:
-            raise self._refusal()
-        return self._packed
+        """uint8 [..., rows, row_bytes], read-only. It is a copy only if the rows must carry a side scale."""
+        packed = self._packed_rows(slice(None))
+        packed.flags.writeable = False
+        return packed.reshape(*self.shape[:-1], packed.shape[-1])
 
     def dequantize(self) -> Array:
         """The values as float32."""
-        return self.rows().astype(np.float32, copy=not self.format).reshape(self.shape)
+        values = self.rows()
+        return values.astype(np.float32, copy=not values.flags.writeable).reshape(self.shape)
 
     def rows(self, which: slice | Array = slice(None)) -> Array:
-        """Some rows of all its matrices: plain numbers as they are stored, and others as float32."""
-        packed = self.packed.reshape(math.prod(self.shape[:-1]), self.packed.shape[-1])[which]
-        return self.format.dequantize(packed) if self.format else packed.view(np.dtype(self._dtype))
+        """Some rows of all its matrices: plain numbers without a side scale as they are stored, others as float32."""
+        packed = self._packed_rows(which)
+        if self.format:
+            return self.format.dequantize(packed)
+        values = packed.view(np.dtype(self._dtype))
+        return values if self._factors is None else values.astype(np.float32) * self._row_factors(which)
+
+    def _packed_rows(self, which: slice | Array) -> Array:
+        if self._packed is None:
+            raise self._refusal()
+        stored = self._packed.reshape(math.prod(self.shape[:-1]), self._packed.shape[-1])[which]
+        if self._format is None or self._factors is None:
+            return stored
+        return np.concatenate([self._row_factors(which).view(np.uint8), stored], axis=-1)
+
+    def _row_factors(self, which: slice | Array) -> Array:
+        """float32 [rows, 1]"""
+        assert self._factors is not None
+        return np.ascontiguousarray(np.repeat(self._factors, self.shape[-2])[which][..., None])
+
+    def _take_sides(self, tensors: Mapping[str, "Tensor"]) -> None:
+        """As in llama.cpp, a side scale has a value for each matrix. An `X.scale` of another size is something else.
+
+        `X.input_scale` tells how the model's makers rounded the activations. It changes no weight, and no exact result.
+        """
+        if not self.name.endswith(".weight") or len(self.shape) not in (2, 3):
+            return
+        stem, matrices = self.name.removesuffix("weight"), math.prod(self.shape[:-2])
+        scale, input_scale = tensors.get(f"{stem}scale"), tensors.get(f"{stem}input_scale")
+        if scale and math.prod(scale.shape) in (1, matrices):
+            self.sides += (scale.name,)
+            self._factors = np.broadcast_to(scale.dequantize().ravel(), matrices)
+        if input_scale and math.prod(input_scale.shape) in (1, matrices):
+            self.sides += (input_scale.name,)
 
     def _refusal(self) -> Error:
         return Error(f"tensor {self.name} has the type id {self.type_id}, which qgen has no format for")
@@ -110,6 +158,8 @@ class GgufFile(Mapping[str, Tensor]):
                 if entry.name in self._tensors:
                     raise Error(f"{part.path} is damaged: it has a second tensor called {entry.name}")
                 self._tensors[entry.name] = Tensor(part, entry, own_formats)
+        for tensor in self._tensors.values():
+            tensor._take_sides(self._tensors)
 
     def encoded_metadata(self) -> dict[str, bytes]:
         """Each key with its value, as the file has them."""

@@ -108,7 +108,7 @@ def _evaluation(model: GgufFile, arguments: argparse.Namespace) -> "Evaluation |
 def _score(
     evaluation: "Evaluation", model: GgufFile, tensors: list[Tensor], fmt: Format, imatrix: Imatrix, device: str
 ) -> "Score":
-    steps = [Step(tensor, fmt if tensor in tensors else None) for tensor in model.values()]
+    steps = [Step(tensor.unscaled, fmt if tensor in tensors else None) for tensor in model.values()]
     with tempfile.TemporaryDirectory() as folder:
         convert_with_progress(model, steps, path := Path(folder, "model.gguf"), imatrix, device, fmt.name)
         return evaluation.score(path)

@@ -27,7 +27,7 @@ def open_sources(names: Sequence[str]) -> list[Format | GgufFile]:
 
 def matrices_of(model: GgufFile) -> list[tuple[Tensor, Format]]:
     """The quantized tensors that can be multiplied."""
-    known = [tensor for tensor in model.values() if tensor.is_known and tensor.packed.size and len(tensor.shape) > 1]
+    known = [tensor for tensor in model.values() if tensor.is_known and 0 not in tensor.shape and len(tensor.shape) > 1]
     if not (matrices := [(tensor, tensor.format) for tensor in known if tensor.format]):
         raise Error(f"{model.paths[0]} has no quantized matrix in a format that qgen knows")
     return matrices

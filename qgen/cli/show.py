@@ -90,12 +90,13 @@ def _drawing(storage: Storage, letters: dict[str, str]) -> list[str]:
 
 
 def _show_model(model: GgufFile) -> None:
+    stored = {name: tensor.unscaled for name, tensor in model.items()}
     rows = [
         (name, tensor.type_name, shape_text(tensor.shape), size_text(tensor.packed.nbytes) if tensor.is_known else "?")
-        for name, tensor in model.items()
+        for name, tensor in stored.items()
     ]
     print_table(("tensor", "type", "shape", "size"), rows, text=(0, 1))
-    known = [tensor for tensor in model.values() if tensor.is_known]
+    known = [tensor for tensor in stored.values() if tensor.is_known]
     weights, size = sum(math.prod(tensor.shape) for tensor in known), sum(tensor.packed.nbytes for tensor in known)
     kinds = ", ".join(f"{count} {name}" for name, count in Counter(t.type_name for t in model.values()).most_common())
     say(f"\n{len(model)} tensors: {kinds or 'none'}.")

@@ -26,7 +26,7 @@ _LEFT_ALONE = re.compile(
 
 
 class Step(NamedTuple):
-    tensor: Tensor
+    tensor: Tensor  # without its side scale, which is a tensor of the output too, and so still applies
     target: Target
     note: str = ""
 
@@ -55,7 +55,7 @@ def recipe(model: GgufFile, default: Target, mix: Sequence[tuple[str, Target]] =
         wishes |= dict.fromkeys(names, target)
     if not wishes:
         raise Error(f"{model.paths[0]} has no weight matrix")
-    return [_step(tensor, wishes.get(name)) for name, tensor in model.items()]
+    return [_step(tensor.unscaled, wishes.get(name)) for name, tensor in model.items()]
 
 
 def _step(tensor: Tensor, wish: Target) -> Step:
