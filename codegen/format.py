@@ -15,7 +15,8 @@ from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.reader import read_spec
 from qgen.codegen.language.spec import Source, Spec
 from qgen.codegen.language.syntax import parse
-from qgen.codegen.reference import codec, quantizer
+from qgen.codegen.quantizer import chunks
+from qgen.codegen.reference import codec
 
 BUILT_IN = Path(str(files("qgen") / "formats"))
 _by_source: "WeakValueDictionary[Source, Format]" = WeakValueDictionary()
@@ -36,7 +37,7 @@ class Format(Spec):
 
         `importance` multiplies each squared error: one value for each column, or any shape that broadcasts.
         """
-        return quantizer.quantize(self, weights, importance)
+        return chunks.quantize(self, weights, importance)
 
     def dequantize(self, packed: Array) -> Array:
         """The weights, float32 [..., rows, columns]."""

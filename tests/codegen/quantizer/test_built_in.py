@@ -8,7 +8,7 @@ from support import assert_same_bits, every_format, format_from, shared, unlike_
 
 import qgen
 from qgen.codegen.cases import gaussian_tokens
-from qgen.codegen.reference import quantizer
+from qgen.codegen.quantizer import chunks
 
 
 def weights(rows=4, columns=512):
@@ -115,7 +115,7 @@ def test_the_same_input_gives_the_same_bytes_in_any_shape_and_chunk(fmt, monkeyp
     values = weights(6).astype(ml_dtypes.bfloat16)
     importance = np.random.default_rng(0).random((2, 1, 512))
     packed = fmt.quantize(values.reshape(2, 3, 512), importance)
-    monkeypatch.setattr(quantizer, "_chunk_weights", lambda *_: 1024)
+    monkeypatch.setattr(chunks, "_chunk_weights", lambda *_: 1024)
     assert_same_bits(fmt.quantize(np.asfortranarray(values, float)[3:], importance[1, 0]), packed[1])
     assert_same_bits(fmt.quantize(values[0], importance[0, 0]), packed[0, 0])
     assert fmt.quantize(values[:0]).shape == (0, fmt.row_bytes(512))

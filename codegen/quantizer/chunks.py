@@ -10,9 +10,9 @@ from threadpoolctl import ThreadpoolController
 
 from qgen.codegen.errors import Error
 from qgen.codegen.language.spec import Spec
+from qgen.codegen.quantizer.search import Search
 from qgen.codegen.reference.codec import pack_nearest
 from qgen.codegen.reference.modules import module_of
-from qgen.codegen.reference.search import Search
 
 _LEAST_IMPORTANCE = 1e-6  # of a group's largest, so that no weight is free to go anywhere
 _libraries = cache(ThreadpoolController)

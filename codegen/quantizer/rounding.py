@@ -9,7 +9,7 @@ import numpy as np
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.fields import split_joined
 from qgen.codegen.language.spec import Spec
-from qgen.codegen.reference.nearest import GridMatcher, ScalarMatcher, cheapest_of_odd
+from qgen.codegen.quantizer.nearest import GridMatcher, ScalarMatcher, cheapest_of_odd
 
 _MOST_VARIANTS = 16  # that are tried
 

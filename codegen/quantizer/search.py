@@ -15,9 +15,9 @@ import numpy as np
 
 from qgen.codegen.errors import Error
 from qgen.codegen.language.spec import Spec
-from qgen.codegen.reference.ladder import Choice, Ladder, divide
+from qgen.codegen.quantizer.ladder import Choice, Ladder, divide
+from qgen.codegen.quantizer.rounding import Rounder
 from qgen.codegen.reference.modules import module_of
-from qgen.codegen.reference.rounding import Rounder
 
 _STIFF = 1e12  # the weight that holds an offset at zero
 

@@ -1,0 +1,1 @@
+"""The quantizer: finds the fields of any format that come nearest to given weights."""
