@@ -107,7 +107,7 @@ def test_each_shipped_variant_multiplies_in_the_emulator(monkeypatch):
         for tokens, variant in entries.items():
             uses.setdefault(variant, (name, min(tokens[0], 40)))
     for variant, (name, tokens) in uses.items():
-        run_entry(*matrix(name, 70, 2304, "emulator"), variant, tokens, monkeypatch)
+        run_entry(*matrix(name, 70, 2048, "emulator"), variant, tokens, monkeypatch)
 
 
 @pytest.mark.gpu
