@@ -41,12 +41,16 @@ class Stored(NamedTuple):
     format: str
     shape: tuple[int, ...]
 
+    @property
+    def runs_kernels(self) -> bool:
+        return self.data.is_cuda
+
     def weights(self) -> Weights:
         return _weights(self.data.data_ptr(), self.data.shape, self.data.get_device(), self.format, self.shape)
 
-    def slabs(self, expert: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    def slabs(self, expert: int, dtype: torch.dtype, most_rows: int | None = None) -> Iterator[tuple[slice, Tensor]]:
         rows, columns = self.shape[-2:]
-        step = max(1, _SLAB_WEIGHTS[self.data.device.type] // columns)
+        step = max(1, min(most_rows or rows, _SLAB_WEIGHTS[self.data.device.type] // columns))
         for first in range(0, rows, step):
             ids = torch.arange(first, min(first + step, rows), device=self.data.device)
             yield slice(first, first + step), self.rows(ids, dtype, expert)
@@ -86,7 +90,7 @@ def multiply(
     gate_bias: Tensor | None = None,
     activation: str = "silu",
 ) -> Tensor:
-    if not weights.data.is_cuda:
+    if not weights.runs_kernels:
         y = _on_the_cpu(x, ids, weights, bias)
         return (y * ACTIVATIONS[activation](_on_the_cpu(x, ids, gate, gate_bias)) if gate else y).to(x.dtype)
     tiles, gating = weights.weights(), gate.weights() if gate else None

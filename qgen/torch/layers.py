@@ -1,13 +1,11 @@
 """Layers on packed weights."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qgen.codegen.errors import Error
-from qgen.runtime.variants import MMVQ_TOKENS
 from qgen.torch import ops
 from qgen.torch.backends import ACTIVATIONS
 from qgen.torch.packed import Packed, StandIn
@@ -42,23 +40,11 @@ class Linear(nn.Linear):
 
 
 class OutputLayer(Linear):
-    """The layer that gives the logits. Its input can have outliers, which would spoil their neighbours' int8 values.
-
-    So the largest value of every 32 goes through the kernel as a token of its own, which costs next to nothing.
-    """
+    """The layer that gives the logits. They are float32 whatever the input is, and its outliers do them no harm."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not _is_rounded_to_int8(input):
-            return super().forward(input)
-        sizes = torch.unflatten(input, -1, (-1, math.gcd(self.in_features, 32))).abs()
-        peaks = input * (sizes == sizes.amax(dim=-1, keepdim=True)).flatten(-2)
-        both = torch.stack([peaks, input - peaks]).float()  # so that the logits are rounded only once
-        logits = ops.product(both, *self.packed.operands(), None, None).sum(dim=0)
-        return (logits if self.bias is None else logits + self.bias).to(input.dtype)
-
-
-def _is_rounded_to_int8(x: Tensor) -> bool:
-    return x.is_cuda and (x.numel() <= MMVQ_TOKENS * x.shape[-1] or torch.cuda.get_device_capability(x.device)[0] != 9)
+        logits: Tensor = ops.logits(input, *self.packed.operands(), self.bias)
+        return logits
 
 
 class Embedding(nn.Embedding):

@@ -8,7 +8,7 @@ from support import MY3, format_from
 from torch import nn
 
 import qgen
-from qgen.torch import Embedding, Experts, Linear, Packed, layers, quantize_model
+from qgen.torch import Embedding, Experts, Linear, Packed, quantize_model
 
 
 def packed(fmt, *shape, seed=0):
@@ -45,16 +45,6 @@ def test_linear_is_a_linear(place):
     assert (layer.weight.shape, layer.weight.dtype, layer.weight.device.type) == ((40, 256), torch.float32, place)
     with pytest.raises(qgen.Error, match="has no values"):
         x.to(place) @ layer.weight.T
-
-
-def test_the_output_layer_keeps_outliers_from_spoiling_their_neighbours(place, monkeypatch):
-    monkeypatch.setattr(layers, "_is_rounded_to_int8", lambda x: True)
-    values = torch.randn(40, 256) * (torch.arange(256) % 32 != 5)
-    fmt, x = qgen.load_format("Q8_0"), torch.randn(1, 3, 256)
-    x[..., 5::32] = 300
-    layer = layers.OutputLayer(Packed(fmt, fmt.quantize(values.numpy())), torch.randn(40))
-    exact = x @ layer.packed.dequantize().T + layer.bias.detach()
-    assert_near(layer.to(place)(x.to(place)), exact)
 
 
 def test_moves_and_casts_leave_the_bytes_alone_and_shared(place):
