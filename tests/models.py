@@ -12,6 +12,7 @@ import pytest
 from support import ROOT
 
 from qgen.runtime.files import replacing
+from qgen.runtime.gguf_file import read_gguf
 
 LETTERS = [chr(n) for n in (*range(33, 127), *range(161, 173), *range(174, 324))]  # GPT-2's spelling of bytes
 
@@ -27,6 +28,28 @@ def write_model(path, tensors, arch="test", describe=lambda writer: None, **opti
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def write_keys(path, keys, tensors=None, arch="llama"):
+    """A file with these metadata, less those that are None."""
+
+    def describe(writer):
+        for key, value in keys.items():
+            if isinstance(value, list):
+                writer.add_array(key, value)
+            elif value is not None and key != "general.architecture":
+                is_count = type(value) is int and value >= 0
+                kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+                writer.add_key_value(key, value, kind)
+
+    return write_model(path, tensors or {}, keys.get("general.architecture", arch), describe)
+
+
+def changed_model(path, keys=None, edit=lambda tensors: None):
+    """A copy of an unquantized model with other metadata, whose dict of tensors `edit` has changed."""
+    model = read_gguf(path)
+    edit(tensors := {name: tensor.dequantize() for name, tensor in model.items()})
+    return write_keys(path.with_name("changed.gguf"), model.metadata | (keys or {}), tensors)
 
 
 def llama_cpp(program, *arguments):
@@ -119,6 +142,7 @@ def _describe(writer, config):
         "head_count": "num_attention_heads",
         "head_count_kv": "num_key_value_heads",
         "key_length": "head_dim",
+        "value_length": "head_dim",
         "layer_norm_rms_eps": "rms_norm_eps",
         "layer_norm_eps": "layer_norm_epsilon",
         "expert_count": "num_experts",
@@ -137,5 +161,6 @@ def _describe(writer, config):
         writer.add_rope_scaling_factor(rope["factor"])
         writer.add_rope_scaling_orig_ctx_len(rope.get("original_max_position_embeddings", 96))
     writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(["<a>", "<s>", "</s>", *LETTERS, "th", "in", *(f"<{n}>" for n in range(39))])
     writer.add_token_merges(["t h", "i n"])

@@ -1,71 +1,65 @@
-"""A GGUF model's transformers configuration and tensor names, from the tables of transformers and `gguf`."""
+"""A GGUF model's transformers configuration and tensor names, from the record of its architecture."""
 
 from collections.abc import Callable
 from typing import Any
 
-import gguf
-from gguf import Keys
 from transformers import AutoConfig
-from transformers.integrations.ggml import GGUF_CONFIG_DEFAULTS_MAPPING, GGUF_CONFIG_MAPPING
 
 from qgen.codegen.errors import Error
+from qgen.models.architectures import Architecture, architecture_of
+from qgen.models.metadata import Metadata
+from qgen.models.positions import rope_parameters
+from qgen.models.vocabulary import Vocabulary
 from qgen.runtime.gguf_file import GgufFile
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen2moe", "qwen3moe", "gpt2")  # Mistral's files say "llama"
 
-# Sizes that a file states, but that transformers' table leaves at some other model's defaults.
-_OVERLOOKED = {
-    Keys.Attention.KEY_LENGTH: "head_dim",
-    Keys.LLM.EXPERT_FEED_FORWARD_LENGTH: "moe_intermediate_size",
-    Keys.LLM.EXPERT_SHARED_FEED_FORWARD_LENGTH: "shared_expert_intermediate_size",
-    Keys.LLM.CONTEXT_LENGTH: "max_position_embeddings",
-}
+def keys_of(file: GgufFile) -> Metadata:
+    """The keys that start with the architecture's name."""
+    return Metadata(file, f"{architecture_of(file).name}.")
 
 
-def architecture_of(file: GgufFile) -> str:
-    name = file.metadata.get(Keys.General.ARCHITECTURE)
-    if name not in ARCHITECTURES:
-        raise Error(f"{file.paths[0]} has the architecture {name!r}; qgen loads {', '.join(ARCHITECTURES)}")
-    if "moe" not in name and file.metadata.get(Keys.LLM.EXPERT_COUNT.format(arch=name)):
-        raise Error(f"{file.paths[0]} has the architecture {name!r} with experts, which qgen does not load")
-    return str(name)
+def config_of(file: GgufFile, vocabulary: Vocabulary) -> Any:
+    architecture, keys = architecture_of(file), keys_of(file)
+    _refuse_what_no_architecture_has(file, architecture, keys)
+    settings = {name: read(keys) for name, read in architecture.settings.items()}
+    settings |= {"vocab_size": file["token_embd.weight"].shape[0], "tie_word_embeddings": "output.weight" not in file}
+    for role in ("bos", "eos", "pad"):
+        index = vocabulary.roles.get(role, -1)
+        settings[f"{role}_token_id"] = index if 0 <= index < settings["vocab_size"] else None
+    for flag, roles in architecture.bias_flags.items():
+        stems = (*roles, "attn_qkv") if "attn_q" in roles else roles
+        settings[flag] = any(name.endswith(tuple(f".{stem}.bias" for stem in stems)) for name in file)
+    if architecture.rotary:
+        settings["rope_parameters"] = rope_parameters(keys)
+    return _config(architecture, settings, keys)
 
 
-def config_of(file: GgufFile) -> Any:
-    arch, metadata = architecture_of(file), file.metadata
-    model_type = arch.replace("moe", "_moe")
-    names = {f"{arch}.{key}": name for key, name in GGUF_CONFIG_MAPPING[model_type].items()}
-    names |= {f"tokenizer.{key}": name for key, name in GGUF_CONFIG_MAPPING["tokenizer"].items()}
-    names |= {key.format(arch=arch): name for key, name in _OVERLOOKED.items()}
-    values = {name: metadata[key] for key, name in names.items() if isinstance(name, str) and key in metadata}
-    values = GGUF_CONFIG_DEFAULTS_MAPPING.get(model_type, {}) | values
-    values |= {"vocab_size": file["token_embd.weight"].shape[0], "tie_word_embeddings": "output.weight" not in file}
-    if arch == "gpt2":
-        values["n_inner"] = values.pop("feed_forward_length", None)
-    else:
-        values |= {"attention_bias": "blk.0.attn_output.bias" in file, "mlp_bias": "blk.0.ffn_up.bias" in file}
-        values["rope_parameters"] = {"rope_theta": float(values.pop("rope_theta", 1e4))} | _rope_scaling(file, arch)
-        values.setdefault("num_key_value_heads", values.get("num_attention_heads"))
-    if not 0 < metadata.get(Keys.LLM.BLOCK_COUNT.format(arch=arch), 0) <= len(file):
-        raise Error(f"{file.paths[0]} is damaged: its number of layers does not fit its {len(file)} tensors")
-    return AutoConfig.for_model(model_type, **values)
+def _config(architecture: Architecture, settings: dict[str, Any], keys: Metadata) -> Any:
+    width, heads = keys.size("embedding_length"), keys.size("attention.head_count")
+    if width % heads == 0:
+        return AutoConfig.for_model(architecture.model_type, **settings)
+    if "head_dim" not in settings:
+        raise keys.refusal("attention.head_count", f"it must divide the width, {width}")
+    # transformers' configuration refuses such a width, although its model needs no more than the size of a head.
+    config = AutoConfig.for_model(architecture.model_type, **settings | {"hidden_size": heads})
+    config.hidden_size = width
+    return config
 
 
-def _rope_scaling(file: GgufFile, arch: str) -> dict[str, Any]:
-    kind, factor, length = (
-        file.metadata.get(key.format(arch=arch))
-        for key in (Keys.Rope.SCALING_TYPE, Keys.Rope.SCALING_FACTOR, Keys.Rope.SCALING_ORIG_CTX_LEN)
-    )
-    if kind == "none" or not factor:
-        return {"rope_type": "default"}
-    if kind not in (None, "linear", "yarn"):
-        raise Error(f"{file.paths[0]} scales its positions by {kind!r}; qgen knows linear and yarn")
-    original = {"original_max_position_embeddings": length} if kind == "yarn" and length else {}
-    return {"rope_type": kind or "linear", "factor": float(factor)} | original
+def _refuse_what_no_architecture_has(file: GgufFile, architecture: Architecture, keys: Metadata) -> None:
+    """llama.cpp reads these keys whatever the architecture is, and they would change the result."""
+    if not architecture.experts and keys.get("expert_count", int):
+        raise Error(f"{keys.path} has the architecture {architecture.name!r} with experts, which qgen does not load")
+    if not 0 < keys.value("block_count", 0) <= len(file):
+        raise Error(f"{keys.path} is damaged: its number of layers does not fit its {len(file)} tensors")
+    keys.expect("attention.causal", True)
+    keys.expect("nextn_predict_layers", 0)
+    keys.expect("expert_group_count", 0, 1)
+    if (rotated := "prism.hadamard.version") in file.metadata:
+        raise Metadata(file).refusal(rotated, "qgen does not load weights that were rotated in this way")
 
 
 def tensor_namer(file: GgufFile, layers: int) -> Callable[[str], str]:
-    """From the name of a module in transformers to that of its tensors, without `.weight` or `.bias`."""
-    arch = next(arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture_of(file))
-    names = gguf.get_tensor_name_map(arch, layers)
-    return lambda module: names.get_name(module) or module
+    """From the path of a module in transformers to the name of its tensors, without `.weight` or `.bias`."""
+    stems = {path: stem for stem, path in architecture_of(file).parts(layers)}
+    return lambda path: stems.get(path, path)

@@ -3,16 +3,18 @@
 import os
 from typing import Any
 
-import numpy as np
 import torch
-from gguf import Keys
 from torch import nn
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from qgen.codegen.errors import Error
-from qgen.codegen.language.expressions import Array
-from qgen.models.configuration import config_of, tensor_namer
+from qgen.models.architectures import EXPERT_ROLES, Architecture, architecture_of
+from qgen.models.configuration import config_of, keys_of
+from qgen.models.output import DenseOutputLayer
+from qgen.models.positions import rope_gain
+from qgen.models.tensors import Stored, Tensors
+from qgen.models.vocabulary import Vocabulary
 from qgen.runtime.arguments import type_name
 from qgen.runtime.devices import open_device
 from qgen.runtime.gguf_file import GgufFile, read_gguf
@@ -20,7 +22,6 @@ from qgen.torch.layers import Embedding, Experts, GatedMlp, Linear, OutputLayer
 from qgen.torch.packed import Packed
 from qgen.torch.saving import forbid_save_pretrained
 
-_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _ROPE_FACTORS = "rope_freqs.weight"
 
 
@@ -28,19 +29,22 @@ def load_model(path: str | os.PathLike[str], device: Any = "cuda", dtype: torch.
     """A causal language model whose quantized weights stay packed.
 
     `dtype` is that of the activations and the other weights. The default is bfloat16 on a GPU that has it, or float32.
+    The logits are always float32.
     """
     return build_model(read_gguf(path), device, dtype, packed=True)
 
 
 def build_model(file: GgufFile, device: Any, dtype: Any, *, packed: bool) -> Any:
-    config, device = config_of(file), _checked_device(device)
+    architecture, vocabulary = architecture_of(file), Vocabulary(file)
+    config, device = config_of(file, vocabulary), _checked_device(device)
     has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     dtype = getattr(torch, type_name(dtype or ("bfloat16" if has_bfloat16 else "float32")))
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    _Filler(file, model, device, dtype, packed).fill()
-    ends = [file.metadata[key] for key in (Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID) if key in file.metadata]
-    model.generation_config.eos_token_id = ends or None
+    _Filler(file, architecture, model, device, dtype, packed).fill()
+    eos_first = sorted(vocabulary.stops, key=lambda stop: (stop != config.eos_token_id, stop))  # the first one pads
+    model.generation_config.eos_token_id = eos_first or None
+    model.generation_config.suppress_tokens = vocabulary.suppressed() or None
     forbid_save_pretrained(model)
     return model.eval()
 
@@ -58,89 +62,111 @@ def _checked_device(name: Any) -> torch.device:
 
 
 class _Filler:
-    def __init__(self, file: GgufFile, model: Any, device: torch.device, dtype: torch.dtype, packed: bool) -> None:
-        self.file, self.model, self.device, self.dtype, self.keeps_packed = file, model, device, dtype, packed
-        self.stem_of, self.unused = tensor_namer(file, model.config.num_hidden_layers), set(file)
+    """Gives each part that the architecture names its values from the file."""
+
+    def __init__(
+        self,
+        file: GgufFile,
+        architecture: Architecture,
+        model: Any,
+        device: torch.device,
+        dtype: torch.dtype,
+        packed: bool,
+    ) -> None:
+        self.architecture, self.model, self.config = architecture, model, model.config
+        self.device, self.dtype, self.keeps_packed = device, dtype, packed
+        self.keys, self.tensors = keys_of(file), Tensors(file, architecture, model.config)
 
     def fill(self) -> None:
-        model, is_tied = self.model, self.model.config.tie_word_embeddings
-        for name, module in list(model.named_modules()):
-            if not (is_tied and module is model.get_output_embeddings()):
-                self._fill(name, module)
-        embedding = model.get_input_embeddings()
-        if is_tied and isinstance(embedding, Embedding):
-            model.set_output_embeddings(OutputLayer(embedding.packed))
-            # They share a module, not a parameter, so transformers must not tie them again.
-            model.config.tie_word_embeddings, model.all_tied_weights_keys = False, {}
-        elif is_tied:
-            model.get_output_embeddings().weight = embedding.weight
-        elif isinstance(output := model.get_output_embeddings(), Linear):
-            model.set_output_embeddings(OutputLayer(output.packed, output.bias))
-        for name, module in list(model.named_modules()):
-            if isinstance(getattr(module, "up_proj", None), Linear):
-                gate, up, down = (getattr(module, part) for part in _PROJECTIONS)
-                model.set_submodule(name, GatedMlp(gate, up, down, model.config.hidden_act))
-        if self.unused:
-            raise Error(f"{self.file.paths[0]} has {min(self.unused)}, for which a {type(model).__name__} has no place")
+        architecture, layer_count = self.architecture, self.config.num_hidden_layers
+        for stem, path in architecture.parts(layer_count):
+            if stem != "output" and not stem.endswith(EXPERT_ROLES):
+                self._fill_part(stem, path)
+        self._fill_output(architecture.outer_parts["output"])
+        for layer in range(layer_count):
+            if architecture.experts:
+                self._fill_experts(f"blk.{layer}", f"{architecture.layers}.{layer}.{architecture.experts}")
+            for path in architecture.gated_mlps:
+                self._fuse_mlp(f"{architecture.layers}.{layer}.{path}")
+        if architecture.rotary:
+            self._fill_rotary(architecture.rotary)
+        if unused := self.tensors.unused:
+            raise Error(f"{self.keys.path} has {min(unused)}, for which a {type(self.model).__name__} has no place")
 
-    def _fill(self, name: str, module: Any) -> None:
-        stem = self.stem_of(name)
-        if hasattr(module, "gate_up_proj"):
-            self._fill_experts(name, module)
-        elif hasattr(module, "inv_freq"):
-            self.model.set_submodule(name, self._rotary(module))
-        elif isinstance(module, nn.Linear | Conv1D | nn.Embedding) and self._is_packed(f"{stem}.weight"):
-            packed = self._packed(f"{stem}.weight", module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1])
-            bias = None if getattr(module, "bias", None) is None else self._dense(f"{stem}.bias", packed.shape[:1])
-            self.model.set_submodule(
-                name, Embedding(packed) if isinstance(module, nn.Embedding) else Linear(packed, bias)
-            )
-        else:
-            for kind, parameter in list(module.named_parameters(recurse=False)):
-                flip = -1 if isinstance(module, Conv1D) else 1  # it keeps its weights transposed
-                values = self._dense(f"{stem}.{kind}", parameter.shape[::flip])
-                setattr(module, kind, nn.Parameter(values.t().contiguous() if flip < 0 else values))
+    def _fill_part(self, stem: str, path: str) -> None:
+        module = self.model.get_submodule(path)
+        if isinstance(module, nn.Linear | Conv1D):
+            self.model.set_submodule(path, self._linear(stem, module))
+            return
+        for kind, parameter in list(module.named_parameters(recurse=False)):
+            stored = self.tensors.take(f"{stem}.{kind}", parameter.shape)
+            if isinstance(module, nn.Embedding) and self._stays_packed(stored):
+                self.model.set_submodule(path, Embedding(self._packed(stored)))
+            else:
+                setattr(module, kind, nn.Parameter(self._dense(stored)))
 
-    def _fill_experts(self, name: str, module: Any) -> None:
-        experts, rows, columns = module.down_proj.shape
-        names = [f"{self.stem_of(f'{name}.{part}')}.weight" for part in _PROJECTIONS]
-        shapes = [(experts, columns, rows), (experts, columns, rows), (experts, rows, columns)]
-        if all(map(self._is_packed, names)):
-            gate, up, down = map(self._packed, names, shapes)
-            self.model.set_submodule(name, Experts(gate, up, down, self.model.config.hidden_act))
-        elif any(map(self._is_packed, names)):
+    def _linear(self, stem: str, module: Any) -> Any:
+        """A linear layer has a bias if the file has one. GPT-2's Conv1D needs one, and has its weights transposed."""
+        is_conv = isinstance(module, Conv1D)
+        rows, columns = reversed(module.weight.shape) if is_conv else module.weight.shape
+        weight, bias = self.tensors.take(f"{stem}.weight", (rows, columns)), self._bias(stem, rows, required=is_conv)
+        if self._stays_packed(weight):
+            return Linear(self._packed(weight), bias)
+        values = self._dense(weight)
+        module.weight, module.bias = nn.Parameter(values.t().contiguous() if is_conv else values), bias
+        return module
+
+    def _bias(self, stem: str, rows: int, required: bool = False) -> nn.Parameter | None:
+        if not required and f"{stem}.bias" not in self.tensors:
+            return None
+        return nn.Parameter(self._dense(self.tensors.take(f"{stem}.bias", (rows,))))
+
+    def _fill_output(self, path: str) -> None:
+        model, is_tied = self.model, self.config.tie_word_embeddings
+        source = model.get_input_embeddings() if is_tied else self._linear("output", model.get_submodule(path))
+        bias = self._bias("output", self.config.vocab_size) if is_tied else source.bias
+        if not isinstance(source, Embedding | Linear):
+            model.set_submodule(path, DenseOutputLayer(source.weight, bias))
+            return
+        model.set_submodule(path, OutputLayer(source.packed, bias))
+        # Tied layers now share a module, not a parameter, so transformers must not tie them again.
+        self.config.tie_word_embeddings, model.all_tied_weights_keys = False, {}
+
+    def _fill_experts(self, block: str, path: str) -> None:
+        module = self.model.get_submodule(path)
+        experts, width, inner = module.down_proj.shape
+        names = [f"{block}.{role}.weight" for role in EXPERT_ROLES]
+        shapes = [(experts, inner, width), (experts, inner, width), (experts, width, inner)]
+        stored = list(map(self.tensors.take, names, shapes))
+        if all(map(self._stays_packed, stored)):
+            gate, up, down = map(self._packed, stored)
+            self.model.set_submodule(path, Experts(gate, up, down, self.config.hidden_act))
+        elif any(map(self._stays_packed, stored)):
             raise Error(f"{', '.join(names)} must all be quantized, or none")
         else:
-            *halves, last = map(self._dense, names, shapes)
+            *halves, last = map(self._dense, stored)
             module.gate_up_proj, module.down_proj = nn.Parameter(torch.cat(halves, dim=1)), nn.Parameter(last)
 
-    def _rotary(self, module: Any) -> Any:
+    def _fuse_mlp(self, path: str) -> None:
+        mlp = self.model.get_submodule(path)
+        if isinstance(mlp.up_proj, Linear):
+            self.model.set_submodule(path, GatedMlp(mlp.gate_proj, mlp.up_proj, mlp.down_proj, self.config.hidden_act))
+
+    def _fill_rotary(self, path: str) -> None:
         """Llama 3 stretches its frequencies, and its files hold the factors."""
-        rotary = type(module)(self.model.config)
-        if _ROPE_FACTORS in self.file:
-            factors = torch.from_numpy(self.file[_ROPE_FACTORS].dequantize())
-            self._rows(_ROPE_FACTORS, rotary.inv_freq.shape)
+        rotary = type(self.model.get_submodule(path))(self.config)
+        rotary.attention_scaling *= rope_gain(self.keys)
+        if _ROPE_FACTORS in self.tensors:
+            factors = torch.from_numpy(self.tensors.take(_ROPE_FACTORS, rotary.inv_freq.shape).dequantize())
             rotary.inv_freq, rotary.original_inv_freq = rotary.inv_freq / factors, rotary.inv_freq / factors
-        return rotary.to(self.device)
+        self.model.set_submodule(path, rotary.to(self.device))
 
-    def _is_packed(self, name: str) -> bool:
-        return self.keeps_packed and self.file[name].format is not None and len(self.file[name].shape) > 1
+    def _stays_packed(self, stored: Stored) -> bool:
+        return self.keeps_packed and stored.format is not None
 
-    def _packed(self, name: str, shape: tuple[int, ...]) -> Packed:
-        tensor = self.file[name]
-        assert tensor.format
-        return Packed(tensor.format, tensor.packed[self._rows(name, shape)], self.device, self.dtype)
+    def _packed(self, stored: Stored) -> Packed:
+        assert stored.format
+        return Packed(stored.format, stored.packed(), self.device, self.dtype)
 
-    def _dense(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        rows = self._rows(name, shape)
-        return torch.from_numpy(self.file[name].dequantize()[rows].reshape(shape)).to(self.dtype).to(self.device)
-
-    def _rows(self, name: str, shape: tuple[int, ...]) -> slice | Array:
-        """Claims a tensor, and gives its rows' order: llama.cpp interleaves the halves of each head of q and k."""
-        found, config = self.file[name].shape, self.model.config
-        if [n for n in found if n != 1] != [n for n in shape if n != 1]:
-            raise Error(f"{name} has the shape {list(found)}, but the file's own metadata implies {list(shape)}")
-        self.unused.discard(name)
-        if config.model_type != "llama" or name.split(".")[-2] not in ("attn_q", "attn_k"):
-            return slice(None)
-        return np.arange(found[0]).reshape(-1, config.head_dim // 2, 2).swapaxes(1, 2).ravel()
+    def _dense(self, stored: Stored) -> torch.Tensor:
+        return torch.from_numpy(stored.dequantize()).to(self.dtype).to(self.device)

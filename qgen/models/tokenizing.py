@@ -1,68 +1,87 @@
-"""A GGUF model's tokenizer: transformers builds it, and it is then brought in line with llama.cpp's."""
+"""A GGUF model's tokenizer as a transformers one, with its special tokens and chat templates."""
 
-import json
 import os
-import tempfile
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from gguf import Keys, TokenType
-from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from qgen.codegen.errors import Error
-from qgen.models.configuration import architecture_of
+from qgen.models.encoders import adds_bos, encoder_for
+from qgen.models.metadata import Metadata
+from qgen.models.vocabulary import Vocabulary
 from qgen.runtime.gguf_file import GgufFile, read_gguf
-from qgen.runtime.gguf_writer import write_gguf
 
-_ROLES = {
-    "bos_token": Keys.Tokenizer.BOS_ID,
-    "eos_token": Keys.Tokenizer.EOS_ID,
-    "unk_token": Keys.Tokenizer.UNK_ID,
-    "pad_token": Keys.Tokenizer.PAD_ID,
-}
-# For these pre-tokenizers llama.cpp starts a text with BOS by default, and takes a word that is one token as it is.
-_LIKE_LLAMA_3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "midm-2.0", "tekken", "pixtral")
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# The comment swallows the line break. So the template still starts on a line of its own, where Jinja trims it alike.
+_WRITE_BOS = "{{ bos_token }}{# #}\n"
 
 
 def load_tokenizer(path: str | os.PathLike[str]) -> Any:
+    """A transformers tokenizer that gives the ids that llama.cpp gives."""
     return build_tokenizer(read_gguf(path))
 
 
 def build_tokenizer(file: GgufFile) -> Any:
-    """transformers reads it from a copy of the metadata alone, since it would stumble over unknown types of tensor."""
-    architecture_of(file)
-    path, metadata = file.paths[0], file.metadata
-    if not (tokens := metadata.get(Keys.Tokenizer.LIST)):
-        raise Error(f"{path} holds no tokenizer")
-    with tempfile.TemporaryDirectory() as folder:
-        write_gguf(Path(folder, "metadata.gguf"), file.encoded_metadata(), [], [], file.alignment)
-        try:
-            built = PreTrainedTokenizerFast.from_pretrained(folder, gguf_file="metadata.gguf")
-        except (LookupError, ValueError) as error:
-            raise Error(f"transformers cannot build the tokenizer of {path}: {error}") from None
-    usually_bos = metadata[Keys.Tokenizer.MODEL] == "llama" or metadata.get(Keys.Tokenizer.PRE) in _LIKE_LLAMA_3
-    return PreTrainedTokenizerFast(
-        tokenizer_object=_corrected(built.backend_tokenizer, metadata),
-        chat_template=built.chat_template,
-        add_bos_token=metadata.get(Keys.Tokenizer.ADD_BOS, usually_bos),
-        add_eos_token=metadata.get(Keys.Tokenizer.ADD_EOS, False),
-        **{role: tokens[metadata[key]] for role, key in _ROLES.items() if key in metadata},
+    vocabulary, templates = Vocabulary(file), _chat_templates(file)
+    if templates and Keys.Tokenizer.BOS_ID in file.metadata and "bos" in vocabulary.roles and adds_bos(vocabulary):
+        vocabulary.types[vocabulary.roles["bos"]] = TokenType.CONTROL  # a chat's BOS is written as text
+    tokenizer = GgufTokenizer(
+        tokenizer_object=encoder_for(vocabulary),
+        chat_template=templates if len(templates) > 1 else templates.get("default"),
+        clean_up_tokenization_spaces=False,
     )
-
-
-def _corrected(built: Tokenizer, metadata: Mapping[str, Any]) -> Any:
-    """transformers respells special tokens that are not ASCII, and then adds them again past the vocabulary's end."""
-    tokens, kinds = metadata[Keys.Tokenizer.LIST], dict(enumerate(metadata.get(Keys.Tokenizer.TOKEN_TYPE, ())))
-    kinds |= {metadata[key]: TokenType.CONTROL for key in _ROLES.values() if key in metadata}
-    whole = {n: kind for n, kind in kinds.items() if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)}
-    state = json.loads(built.to_str()) | {"added_tokens": [], "post_processor": None}
-    if metadata[Keys.Tokenizer.MODEL] == "gpt2":
-        state["model"]["vocab"] = {tokens[n] if n in whole else text: n for text, n in state["model"]["vocab"].items()}
-        state["model"]["ignore_merges"] = metadata.get(Keys.Tokenizer.PRE) in _LIKE_LLAMA_3
-    tokenizer = Tokenizer.from_str(json.dumps(state))
-    tokenizer.add_tokens(
-        [AddedToken(tokens[n], special=kind == TokenType.CONTROL, normalized=False) for n, kind in whole.items()]
-    )
+    # Given to the constructor, these would be cut out of every text, even where they are ordinary tokens.
+    for role in vocabulary.roles.keys() & {"bos", "eos", "unk", "pad"}:
+        setattr(tokenizer, f"{role}_token", vocabulary.tokens[vocabulary.roles[role]])
+    tokenizer.add_bos_token = adds_bos(vocabulary)
+    tokenizer.add_eos_token = vocabulary.metadata.value(Keys.Tokenizer.ADD_EOS, False)
     return tokenizer
+
+
+def _chat_templates(file: GgufFile) -> dict[str, str]:
+    """The file's templates by name. If there are any, one is called "default", and it is chosen as llama.cpp does."""
+    metadata, prefix = Metadata(file), f"{Keys.Tokenizer.CHAT_TEMPLATE}."
+    templates = {key.removeprefix(prefix): metadata.value(key, "") for key in file.metadata if key.startswith(prefix)}
+    default = metadata.value(Keys.Tokenizer.CHAT_TEMPLATE, "")
+    if default == "chatml" or (templates and not default):
+        default = templates.get("tool_use") or _CHATML
+    return templates | {"default": default} if default else {}
+
+
+class GgufTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
+    """Differs from its base only in chats: their ids start with BOS if a text's do, and a name is never a template."""
+
+    def get_chat_template(self, chat_template: str | None = None, tools: Any = None) -> str:
+        if chat_template == "default":
+            chat_template = tools = None
+        template: str = super().get_chat_template(chat_template, tools)
+        if "{" not in template:
+            names = sorted(self.chat_template) if isinstance(self.chat_template, dict) else ["default"]
+            others = f"; the model's are named {', '.join(names)}" if chat_template and self.chat_template else ""
+            raise Error(f"the chat template {template!r:.60} is neither Jinja text nor a name that qgen knows{others}")
+        return template
+
+    def apply_chat_template(
+        self,
+        conversation: Any,
+        tools: Any = None,
+        documents: Any = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: Any = False,
+        tokenize: bool = True,
+        *more: Any,
+        **options: Any,
+    ) -> Any:
+        apply, ending = super().apply_chat_template, (add_generation_prompt, continue_final_message)
+        if tokenize and self.add_bos_token:
+            for_ids = ("return_assistant_tokens_mask", "sanitize_control_tokens")
+            for_text = {name: value for name, value in options.items() if name not in for_ids}
+            text = apply(conversation, tools, documents, chat_template, *ending, False, **for_text)
+            if not (text if isinstance(text, str) else text[0]).startswith(self.bos_token):
+                chat_template = _WRITE_BOS + self.get_chat_template(chat_template, tools)
+        return apply(conversation, tools, documents, chat_template, *ending, tokenize, *more, **options)

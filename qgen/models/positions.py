@@ -1,0 +1,46 @@
+"""How a model's keys scale the angles by which positions rotate q and k."""
+
+import math
+from typing import Any
+
+from qgen.models.metadata import Metadata
+
+_KIND = "rope.scaling.type"
+
+
+def rope_parameters(keys: Metadata) -> dict[str, Any]:
+    """The setting of that name in a transformers configuration."""
+    keys.expect(_KIND, "linear", "yarn", "none")
+    keys.expect("rope.section_order", "tyxz")
+    kind = keys.value(_KIND, "linear")
+    factor = keys.amount("rope.scaling.factor" if "rope.scaling.factor" in keys else "rope.scale_linear", 1.0)
+    base = {"rope_theta": keys.amount("rope.freq_base", 1e4)}
+    if kind == "yarn":
+        return base | {"rope_type": kind, "factor": factor} | _yarn(keys, factor)
+    if kind == "linear" and factor != 1:
+        return base | {"rope_type": kind, "factor": factor}
+    return base | {"rope_type": "default"}
+
+
+def rope_gain(keys: Metadata) -> float:
+    """A further factor on the rotated q and k, which transformers has no setting for."""
+    return keys.value("rope.scaling.attn_factor", 1.0)
+
+
+def _yarn(keys: Metadata, factor: float) -> dict[str, Any]:
+    """llama.cpp's converter writes the keys `yarn_*` from the original model. They mean what they meant there."""
+    keys.expect("rope.scaling.yarn_ext_factor", 1)
+    keys.expect("rope.scaling.yarn_log_multiplier", 0)
+    original_context = keys.size("rope.scaling.original_context_length", keys.size("context_length"))
+    parameters = {
+        "original_max_position_embeddings": original_context,
+        "beta_fast": keys.amount("rope.scaling.yarn_beta_fast", 32.0),
+        "beta_slow": keys.amount("rope.scaling.yarn_beta_slow", 1.0),
+        "truncate": keys.value("rope.scaling.yarn_truncate", True),
+    }
+    # Two settings end up in this key. transformers' `attention_factor` replaces YaRN's usual gain. Some models have an
+    # `attn_factor` that is the inverse of that gain instead, and neither transformers nor llama.cpp applies it.
+    gain, usual_gain = keys.amount("rope.scaling.yarn_attn_factor", 0.0), 1 + 0.1 * math.log(factor)
+    if gain and not math.isclose(gain * usual_gain, 1, rel_tol=1e-4):
+        parameters["attention_factor"] = gain
+    return parameters
