@@ -2,8 +2,9 @@
 
 import difflib
 import os
+import tomllib
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from qgen.codegen.language.spec import Source, Spec
 from qgen.codegen.language.syntax import parse
 from qgen.codegen.quantizer import chunks
 from qgen.codegen.reference import codec
+from qgen.codegen.text import decoded, naming
 
 BUILT_IN = Path(str(files("qgen") / "formats"))
 _by_source: "WeakValueDictionary[Source, Format]" = WeakValueDictionary()
@@ -91,6 +93,25 @@ def is_built_in(fmt: Format) -> bool:
     return fmt.name in format_names() and _built_in(fmt.name) is fmt
 
 
+@lru_cache(maxsize=64)
+def as_built_in(fmt: Format) -> Format:
+    """The built-in format that means the same, or else the format itself."""
+    return fmt if is_built_in(fmt) else next(filter(fmt.means_the_same, map(_built_in, format_names())), fmt)
+
+
+def files_of(name: str) -> list[Path]:
+    """The spec and the tables that `load_format` reads for this name."""
+    fmt, is_name = load_format(name), name.upper() in map(str.upper, format_names())
+    spec = BUILT_IN / f"{fmt.name}.quant" if is_name else Path(name)
+    return [spec, *(spec.parent / table for table, _ in fmt.source.tables)]
+
+
+@cache
+def built_in_data(name: str) -> dict[str, Any]:
+    """A TOML file of facts that lies among the built-in formats."""
+    return tomllib.loads((BUILT_IN / name).read_text("utf-8"))
+
+
 def format_with_id(type_id: int) -> Format | None:
     """The built-in format that GGUF files mean by this type id."""
     name = _names_by_id().get(type_id)
@@ -128,15 +149,10 @@ def _shared(spec: Spec) -> Format:
 def _text(path: Path) -> str:
     if path.exists() and not path.is_file():
         raise OSError(0, "Not a file")
-    with path.open(encoding="utf-8-sig") as file:
-        return file.read(limits.TABLE_CHARACTERS + 1)
+    return decoded(path, limits.TABLE_CHARACTERS + 1)
 
 
 def _read(path: Path) -> Format:
-    try:
+    with naming(path):
         text = _text(path)
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
-    except ValueError:
-        raise Error(f"cannot read {path}: it is not UTF-8 text") from None
     return _shared(read_spec(text, str(path), lambda table: _text(path.parent / table)))

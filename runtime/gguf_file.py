@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,9 @@ class Tensor:
         self.name, self.shape, self.type_id = entry.name, entry.shape, entry.type_id
         self._dtype = PLAIN_TYPES.get(entry.type_id)
         self._format = own_formats.get(entry.type_id) or format_with_id(entry.type_id) if self._dtype is None else None
-        self._packed = self._map(header, entry.offset) if self.is_known else None
+        self._header, self._offset = header, entry.offset
+        self._row_bytes = self._stored_row_bytes() if self.is_known else 0
+        self._size = math.prod(self.shape[:-1]) * self._row_bytes
         self._factors: Array | None = None  # the side scale of each matrix
         self.sides: tuple[str, ...] = ()
 
@@ -102,9 +105,10 @@ class Tensor:
         return values if self._factors is None else values.astype(np.float32) * self._row_factors(which)
 
     def _packed_rows(self, which: slice | Array) -> Array:
-        if self._packed is None:
+        if not self.is_known:
             raise self._refusal()
-        stored = self._packed.reshape(math.prod(self.shape[:-1]), self._packed.shape[-1])[which]
+        data = np.frombuffer(self._header.data, np.uint8, self._size, self._offset)
+        stored = data.reshape(math.prod(self.shape[:-1]), self._row_bytes)[which]
         if self._format is None or self._factors is None:
             return stored
         return np.concatenate([self._row_factors(which).view(np.uint8), stored], axis=-1)
@@ -132,17 +136,35 @@ class Tensor:
     def _refusal(self) -> Error:
         return Error(f"tensor {self.name} has the type id {self.type_id}, which qgen has no format for")
 
-    def _map(self, header: Header, offset: int) -> Array:
-        *leading, columns = self.shape
+    def _stored_row_bytes(self) -> int:
+        columns = self.shape[-1]
         try:
-            row_bytes = self._format.row_bytes(columns) if self._format else columns * np.dtype(self._dtype).itemsize
+            return self._format.row_bytes(columns) if self._format else columns * np.dtype(self._dtype).itemsize
         except Error as error:
-            raise Error(f"{header.path} is damaged: tensor {self.name}: {error}") from None
-        size = math.prod(leading) * row_bytes
-        if offset + size > len(header.data) or math.prod(max(1, n) for n in self.shape) >> 60:
-            end = f"tensor {self.name} ends at byte {offset + size}, but the file has {len(header.data)}"
-            raise Error(f"{header.path} is cut off or damaged: {end}")
-        return np.frombuffer(header.data, np.uint8, size, offset).reshape(*leading, row_bytes)
+            raise Error(f"{self._header.path} is damaged: tensor {self.name}: {error}") from None
+
+
+def _check_places(header: Header, tensors: list[Tensor]) -> None:
+    """Each tensor must fill the room up to the next one, as in llama.cpp, and lie within the file.
+
+    A file does not record its types' sizes, so only this shows that a fork of llama.cpp means another type by an id.
+    """
+    ordered, length = sorted(tensors, key=lambda tensor: (tensor._offset, tensor._size)), len(header.data)
+    if ordered and ordered[0]._offset != header.data_start:
+        raise Error(f"{header.path} is damaged: its first tensor, {ordered[0].name}, does not follow its header")
+    rooms = {tensor: after._offset - tensor._offset for tensor, after in pairwise(ordered)}
+    if ordered and (last := ordered[-1])._format and all(tensor.type_id != last.type_id for tensor in rooms):
+        # Anything may follow the last tensor, but only where others have shown that its type has the size expected.
+        rooms[last] = max(length - last._offset, last._size)
+    for tensor, room in rooms.items():
+        if tensor.is_known and not 0 <= room - tensor._size < header.alignment:
+            sizes = f"takes {tensor._size} bytes as {tensor.type_name}, but the file's offsets give it {room}"
+            cause = f"a program that means something else by the type id {tensor.type_id}"
+            raise Error(f"{header.path} is damaged, or comes from {cause}: tensor {tensor.name} {sizes}")
+    for tensor in (tensor for tensor in ordered if tensor.is_known):
+        if (end := tensor._offset + tensor._size) > length or math.prod(max(1, n) for n in tensor.shape) >> 60:
+            cause = f"tensor {tensor.name} ends at byte {end}, but the file has {length}"
+            raise Error(f"{header.path} is cut off or damaged: {cause}")
 
 
 class GgufFile(Mapping[str, Tensor]):
@@ -158,6 +180,7 @@ class GgufFile(Mapping[str, Tensor]):
                 if entry.name in self._tensors:
                     raise Error(f"{part.path} is damaged: it has a second tensor called {entry.name}")
                 self._tensors[entry.name] = Tensor(part, entry, own_formats)
+            _check_places(part, [self._tensors[entry.name] for entry in part.tensors])
         for tensor in self._tensors.values():
             tensor._take_sides(self._tensors)
 

@@ -5,10 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from gguf import GGMLQuantizationType
-
 from qgen.codegen.errors import Error
-from qgen.codegen.format import Format, format_from_source, format_with_id
+from qgen.codegen.format import Format, as_built_in, format_from_source, is_built_in
 from qgen.codegen.language.spec import Source
 
 PREFIX = "qgen."
@@ -19,20 +17,20 @@ _SPEC_KEY = re.compile(r"qgen\.format\.([0-9]{1,10})\.spec")
 
 
 def type_ids(formats: Iterable[Format]) -> dict[Format, int]:
-    """A user's format keeps its `id` only if that means nothing else."""
+    """A format that means a built-in one gets its id. Any other keeps its own `id` only from 1000 up."""
     ids: dict[Format, int] = {}
-    for fmt in formats:
-        if fmt.id is not None and format_with_id(fmt.id) is fmt:
-            ids[fmt] = fmt.id
-        elif fmt not in ids:
-            taken = {*ids.values(), *GGMLQuantizationType}
-            wishes = (*([fmt.id] if fmt.id is not None else []), *range(_FIRST_ID, _FIRST_ID + len(ids) + 1))
-            ids[fmt] = next(n for n in wishes if n not in taken and n < 1 << 32 and not format_with_id(n))
+    for fmt in dict.fromkeys(formats):
+        meant = as_built_in(fmt)
+        if meant.id is not None and is_built_in(meant):
+            ids[fmt] = meant.id
+        else:
+            wishes = fmt.id or 0, *range(_FIRST_ID, _FIRST_ID + len(ids) + 1)
+            ids[fmt] = next(n for n in wishes if _FIRST_ID <= n < 1 << 32 and n not in ids.values())
     return ids
 
 
 def metadata_for(ids: Mapping[Format, int]) -> dict[str, Any]:
-    users = {fmt: type_id for fmt, type_id in ids.items() if format_with_id(type_id) is not fmt}
+    users = {fmt: type_id for fmt, type_id in ids.items() if type_id >= _FIRST_ID}
     if len(users) > MAX_FORMATS:
         raise Error(f"a file can hold {MAX_FORMATS} formats that are not built in, not {len(users)}")
     metadata: dict[str, Any] = {f"{PREFIX}version": VERSION} if users else {}

@@ -18,6 +18,8 @@ _MAX_DIMENSIONS = 8
 _MAX_NESTING = 8
 MAX_TENSORS, MAX_KEYS, MAX_ITEMS, MAX_BYTES = 1 << 17, 1 << 16, 1 << 22, 1 << 28  # the last two for a whole header
 _MAX_ALIGNMENT = 1 << 20
+_LFS_POINTER = b"version https://git-lfs"
+_HOW_TO_CONVERT = "llama.cpp makes one from a transformers model: `python convert_hf_to_gguf.py FOLDER --outtype f16`"
 _CODES: dict[int, str] = {
     GGUFValueType.UINT8: "B",
     GGUFValueType.INT8: "b",
@@ -47,6 +49,7 @@ class Header:
     metadata: dict[str, Any]
     spans: dict[str, slice]  # where each key and its value lie
     alignment: int
+    data_start: int  # where the first tensor belongs
     tensors: list[TensorEntry]
 
 
@@ -60,6 +63,8 @@ def read_header(path: Path) -> Header:
         with path.open("rb") as file:
             _check_start(path, file.read(64))
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except IsADirectoryError:
+        raise Error(f"{path} is not a GGUF file: it is a folder; {_HOW_TO_CONVERT}") from None
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
     cursor = _Cursor(path, data)
@@ -74,17 +79,36 @@ def read_header(path: Path) -> Header:
     if not isinstance(alignment, int) or alignment.bit_count() != 1 or not 0 < alignment <= _MAX_ALIGNMENT:
         raise Error(f"{path} is damaged: its alignment, {alignment!r:.40}, is not a power of two up to 2^20")
     start = cursor.at + -cursor.at % alignment
-    return Header(
-        path, data, metadata, spans, alignment, [entry._replace(offset=start + entry.offset) for entry in entries]
-    )
+    tensors = [entry._replace(offset=start + entry.offset) for entry in entries]
+    return Header(path, data, metadata, spans, alignment, start, tensors)
+
+
+def is_some_model(path: Path) -> bool:
+    """Whether the path is a GGUF file, or a model of another kind, which `read_header` refuses with advice."""
+    if path.is_dir():
+        return (path / "config.json").exists()
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(64)
+    return start.startswith((b"GGUF", _LFS_POINTER)) or _other_kind_of_model(start) is not None
+
+
+def _other_kind_of_model(start: bytes) -> str | None:
+    if start[4:9] == b"\0\0\0\0{":  # the upper half of a 64-bit length, and JSON
+        return "a safetensors file"
+    if start.startswith((b"PK\3\4", b"\x80\2")):  # a zip archive, or a pickle
+        return "an archive, such as a PyTorch checkpoint"
+    return None
 
 
 def _check_start(path: Path, start: bytes) -> None:
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith(_LFS_POINTER):
         raise Error(f"{path} is a Git LFS pointer, not the model; fetch the model with `git lfs pull`")
     if not start.startswith(b"GGUF"):
-        what = "empty" if not start else "a safetensors file" if start[8:10] == b'{"' else "of some other kind"
-        raise Error(f"{path} is not a GGUF file: it is {what}")
+        if kind := _other_kind_of_model(start):
+            raise Error(f"{path} is not a GGUF file: it is {kind}; {_HOW_TO_CONVERT}")
+        raise Error(f"{path} is not a GGUF file: it is {'of some other kind' if start else 'empty'}")
     version = int.from_bytes(start[4:8], "little")
     if version and not version & 0xFFFF:
         raise Error(f"{path} is big-endian; convert it with gguf-convert-endian")

@@ -40,9 +40,10 @@ def write_gguf(
     entries: Sequence[Entry],
     pieces: Iterable[Array],
     alignment: int = GGUF_DEFAULT_ALIGNMENT,
+    overwrite: bool = True,
 ) -> None:
     """`pieces` are the tensors' bytes, in order; none spans two tensors. The file appears whole or not at all."""
-    with replacing(path) as draft, draft.open("wb") as file:
+    with replacing(path, overwrite=overwrite) as draft, draft.open("wb") as file:
         file.write(struct.pack("<4sIQQ", b"GGUF", 3, len(entries), len(pairs)))
         file.writelines([*pairs.values(), *_descriptions(entries, alignment)])
         remaining = iter(pieces)

@@ -38,7 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that unfinished files are removed
+    # These end the work as Ctrl-C does, so that unfinished files are removed. Under nohup, SIGHUP stays ignored.
+    endings = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, signal.default_int_handler) for number in endings}
     try:
         arguments.run(arguments)
     except BrokenPipeError:
@@ -51,5 +53,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("qgen: interrupted", file=sys.stderr)
         return 130
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
     return 0

@@ -8,12 +8,13 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 from qgen.cli import options
+from qgen.cli.outputs import add_force, check_outputs
 from qgen.cli.plots import check_plot, drawing
 from qgen.cli.terminal import print_table, say, shape_text, tracked
 from qgen.cli.timings import Case, Timing, read_peers, write_timings
 from qgen.codegen.cuda.decoder import decoder_for
 from qgen.codegen.errors import Error
-from qgen.codegen.format import Format
+from qgen.codegen.format import Format, files_of
 from qgen.codegen.language.expressions import Array
 from qgen.runtime.arguments import TYPES
 from qgen.runtime.bench import Rotation, Workload, synthetic_weights
@@ -44,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--against", type=Path, metavar="TABLE.tsv", help="show the speed-up over the best times in this file")
     add("--tsv", type=Path, metavar="OUT", help="write the times in the columns that --against reads")
     add("--plot", type=Path, metavar="OUT.png", help="draw time against tokens")
+    add_force(parser)
     options.add_device(parser)
 
 
@@ -53,9 +55,10 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.top_k > 1 and not any(matrix.experts for matrix in matrices):
         raise Error("--top-k needs --experts")
     peers = read_peers(arguments.against) if arguments.against else {}
-    parts = [path for source in sources if isinstance(source, GgufFile) for path in source.paths]
-    for output in filter(None, (arguments.tsv, arguments.plot)):
-        options.check_output(output, [*parts, arguments.against, *map(Path, arguments.sources)])
+    inputs = [arguments.against]
+    for name, source in zip(dict.fromkeys(arguments.sources), sources, strict=False):
+        inputs += source.paths if isinstance(source, GgufFile) else files_of(name)
+    check_outputs((arguments.tsv, arguments.plot), inputs, arguments.force)
     if arguments.plot:
         check_plot(arguments.plot)
     device = open_device(arguments.device, arguments.arch)

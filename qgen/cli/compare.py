@@ -7,19 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qgen.cli.options import check_output, positive
+from qgen.cli import quantize
+from qgen.cli.options import positive
+from qgen.cli.outputs import add_force, check_outputs
 from qgen.cli.plots import check_plot, drawing
-from qgen.cli.quantize import add_importance_and_device, convert_with_progress, load_imatrix
 from qgen.cli.terminal import print_table, say, tracked
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, format_names, load_format
-from qgen.runtime.convert.recipe import Step, is_weight_matrix
+from qgen.codegen.text import read_text
+from qgen.runtime.convert.mixes import weight_matrices
+from qgen.runtime.convert.model import relative_error
 from qgen.runtime.convert.sampling import sampled_errors
+from qgen.runtime.files import scratch_folder
 from qgen.runtime.gguf_file import GgufFile, Tensor, read_gguf
-from qgen.runtime.imatrix import Imatrix, means, write_imatrix
+from qgen.runtime.imatrix import write_imatrix
 
 if TYPE_CHECKING:
-    from qgen.torch.evaluation import Evaluation, Score
+    from qgen.torch.evaluation import Score
 
 
 @dataclass
@@ -41,44 +45,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chunks", type=positive, default=16, metavar="N", help="of 512 tokens of the text, at most (default: 16)")
     add("--save-imatrix", type=Path, metavar="OUT.gguf", help="gather the importance from the text, use it and save it")
     add("--plot", type=Path, metavar="OUT.png", help="draw error against bits")
-    add_importance_and_device(parser)
+    add_force(parser)
+    quantize.add_conversion_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     model, asked = read_gguf(arguments.model), list(dict.fromkeys(map(load_format, arguments.formats)))
-    if arguments.save_imatrix and (arguments.imatrix or not arguments.text):
-        raise Error("--save-imatrix needs --text, and takes the place of --imatrix")
-    for output in filter(None, (arguments.plot, arguments.save_imatrix)):
-        check_output(output, [*model.paths, arguments.text, arguments.imatrix, *map(Path, arguments.formats)])
-    if arguments.plot:
-        check_plot(arguments.plot)
-    tensors = _tensors(model, asked)
-    formats = [*asked, *_nearby(asked, tensors, arguments.nearby)]
-    imatrix, evaluation = load_imatrix(arguments.imatrix, model), _evaluation(model, arguments)
-    if evaluation and arguments.save_imatrix:
-        write_imatrix(arguments.save_imatrix, evaluation.sums, arguments.text.name, *evaluation.chunks.shape)
-        imatrix = {name: means(*sums) for name, sums in evaluation.sums.items()}
-
-    errors = tracked(sampled_errors(tensors, formats, imatrix, arguments.device), "Sampling", len(formats))
-    rows = [_Row(fmt, fmt in asked, _bits(fmt, tensors), error) for fmt, error in zip(formats, errors, strict=True)]
+    _check(model, arguments)
+    layers = _layers(model)
+    for fmt in asked:
+        if not _fitting(fmt, layers):
+            raise Error(f"{model.paths[0]} has no weight matrix whose columns are a multiple of {fmt.block}")
+    formats = list(dict.fromkeys([*asked, *(near for fmt in asked for near in _nearby(fmt, layers, arguments.nearby))]))
+    original = None
+    if arguments.text:
+        rows, original = _scored_rows(model, formats, asked, arguments)
+    else:
+        rows = _sampled_rows(model, formats, asked, arguments)
     rows.sort(key=lambda row: (row.bits, -row.error))
-    for row in rows if evaluation else ():
-        assert evaluation
-        row.score = _score(evaluation, model, tensors, row.format, imatrix, arguments.device)
-    _print(rows, evaluation)
-    weighted = "weighted by importance" if imatrix else "unweighted"
-    say(f"\nThe error is relative, {weighted}, on a sample of the rows of {len(tensors)} matrices.")
+    _print(rows, original)
+    _print_notes(rows, layers, arguments)
     if arguments.plot:
         _plot(arguments.plot, rows, arguments.model.name)
 
 
-def _tensors(model: GgufFile, formats: list[Format]) -> list[Tensor]:
-    """The layers' matrices that fit all the formats. The embedding and the output stay as they are."""
-    block = math.lcm(*(fmt.block for fmt in formats))
-    matrices = [tensor for tensor in model.values() if is_weight_matrix(tensor) and tensor.shape[-1] % block == 0]
-    if not matrices:
-        raise Error(f"{model.paths[0]} has no weight matrix whose columns are a multiple of {block}")
+def _check(model: GgufFile, arguments: argparse.Namespace) -> None:
+    if arguments.save_imatrix and (arguments.imatrix or not arguments.text):
+        raise Error("--save-imatrix needs --text, and takes the place of --imatrix")
+    if (arguments.pure or arguments.tensor) and not arguments.text:
+        raise Error("--pure and --tensor need --text, without which no whole model is quantized")
+    inputs = [arguments.text, *quantize.files_read(model, arguments.formats, arguments)]
+    check_outputs((arguments.plot, arguments.save_imatrix), inputs, arguments.force)
+    if arguments.plot:
+        check_plot(arguments.plot)
+
+
+def _layers(model: GgufFile) -> list[Tensor]:
+    """The weight matrices, without the embedding and the output."""
+    matrices = weight_matrices(model)
     return [tensor for tensor in matrices if tensor.name.startswith("blk.")] or matrices
+
+
+def _fitting(fmt: Format, tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor.shape[-1] % fmt.block == 0]
 
 
 def _bits(fmt: Format, tensors: list[Tensor]) -> float:
@@ -86,44 +95,67 @@ def _bits(fmt: Format, tensors: list[Tensor]) -> float:
     return 8 * stored / sum(math.prod(tensor.shape) for tensor in tensors)
 
 
-def _nearby(asked: list[Format], tensors: list[Tensor], count: int) -> list[Format]:
-    others = [fmt for fmt in map(load_format, format_names()) if fmt not in asked]
-    bits = {fmt: _bits(fmt, tensors) for fmt in others if all(t.shape[-1] % fmt.block == 0 for t in tensors)}
-    chosen: list[Format] = []
-    for size in (_bits(fmt, tensors) for fmt in asked):
-        nearest = sorted(bits, key=lambda fmt: abs(bits[fmt] - size))
-        chosen += [fmt for fmt in nearest if bits[fmt] <= size][:count]
-        chosen += [fmt for fmt in nearest if bits[fmt] > size][:count]
-    return list(dict.fromkeys(chosen))
+def _nearby(asked: Format, layers: list[Tensor], count: int) -> list[Format]:
+    """The built-in formats next in size, of those that fit every matrix that the asked one fits."""
+    tensors = _fitting(asked, layers)
+    others = [fmt for fmt in map(load_format, format_names()) if fmt != asked and _fitting(fmt, tensors) == tensors]
+    extra_bits = {fmt: _bits(fmt, tensors) - _bits(asked, tensors) for fmt in others}
+    nearest = sorted(others, key=lambda fmt: abs(extra_bits[fmt]))
+    smaller, larger = [fmt for fmt in nearest if extra_bits[fmt] <= 0], [fmt for fmt in nearest if extra_bits[fmt] > 0]
+    return smaller[:count] + larger[:count]
 
 
-def _evaluation(model: GgufFile, arguments: argparse.Namespace) -> "Evaluation | None":
-    if not arguments.text:
-        return None
+def _sampled_rows(
+    model: GgufFile, formats: list[Format], asked: list[Format], arguments: argparse.Namespace
+) -> list[_Row]:
+    layers, imatrix = _layers(model), quantize.load_imatrix(arguments.imatrix, model)
+    tensors = {fmt: _fitting(fmt, layers) for fmt in formats}
+    errors = tracked(sampled_errors(tensors, imatrix, arguments.device), "Sampling", len(formats))
+    return [_Row(fmt, fmt in asked, _bits(fmt, tensors[fmt]), e) for fmt, e in zip(formats, errors, strict=True)]
+
+
+def _scored_rows(
+    model: GgufFile, formats: list[Format], asked: list[Format], arguments: argparse.Namespace
+) -> tuple[list[_Row], "Score"]:
+    """Each row describes the file that `qgen quantize` writes for its format. The score is the original model's."""
+    text, imatrix = read_text(arguments.text), quantize.load_imatrix(arguments.imatrix, model)
+    has_imatrix = bool(arguments.imatrix or arguments.save_imatrix)
+    recipes = {fmt: quantize.steps_for(model, fmt, arguments, has_imatrix) for fmt in formats}
     from qgen.torch.evaluation import Evaluation
 
-    return Evaluation(model, arguments.text.read_text("utf-8-sig", "replace"), arguments.chunks, arguments.device)
+    evaluation, rows = Evaluation(model, text, arguments.chunks, arguments.device), []
+    if arguments.save_imatrix:
+        write_imatrix(arguments.save_imatrix, evaluation.sums, arguments.text.name, *evaluation.chunks.shape)
+        imatrix = quantize.load_imatrix(arguments.save_imatrix, model)
+    for fmt, steps in recipes.items():
+        with scratch_folder(Path(tempfile.gettempdir())) as folder:
+            path = folder / "model.gguf"
+            outcomes = quantize.convert_with_progress(model, steps, path, imatrix, arguments.device, what=fmt.name)
+            bits, error = quantize.file_bits(path, model), relative_error(outcomes)
+            rows.append(_Row(fmt, fmt in asked, bits, error, evaluation.score(path)))
+    return rows, evaluation.original
 
 
-def _score(
-    evaluation: "Evaluation", model: GgufFile, tensors: list[Tensor], fmt: Format, imatrix: Imatrix, device: str
-) -> "Score":
-    steps = [Step(tensor.unscaled, fmt if tensor in tensors else None) for tensor in model.values()]
-    with tempfile.TemporaryDirectory() as folder:
-        convert_with_progress(model, steps, path := Path(folder, "model.gguf"), imatrix, device, fmt.name)
-        return evaluation.score(path)
-
-
-def _print(rows: list[_Row], evaluation: "Evaluation | None") -> None:
+def _print(rows: list[_Row], original: "Score | None") -> None:
     def scores(score: "Score | None") -> list[str]:
         return [f"{score.perplexity:.3f}", f"{score.divergence:.5f}"] if score else []
 
     lines = [["*" * r.is_asked, r.format.name, f"{r.bits:.3f}", f"{r.error:.4f}", *scores(r.score)] for r in rows]
-    if evaluation:
-        lines.append(["", "original", "", "", *scores(evaluation.original)])
-    print_table(
-        ("", "format", "bits", "error", *["perplexity", "KL divergence"] * bool(evaluation)), lines, text=(0, 1)
-    )
+    if original:
+        lines.append(["", "original", "", "", *scores(original)])
+    print_table(("", "format", "bits", "error", *["perplexity", "KL divergence"] * bool(original)), lines, text=(0, 1))
+
+
+def _print_notes(rows: list[_Row], layers: list[Tensor], arguments: argparse.Namespace) -> None:
+    weighted = "weighted by importance" if arguments.imatrix or arguments.save_imatrix else "unweighted"
+    if arguments.text:
+        say(f"\nEach row is the whole file that `qgen quantize` writes. The error is relative, and {weighted}.")
+    else:
+        say(f"\nThe error is relative, {weighted}, on a sample of the rows of the layers' {len(layers)} matrices.")
+    rest = "the others get a format with a smaller block" if arguments.text else "the others are left out"
+    for row in rows:
+        if (count := len(_fitting(row.format, layers))) < len(layers):
+            say(f"{row.format.name} fits the columns of {count} of the {len(layers)} matrices; {rest}.")
 
 
 def _plot(path: Path, rows: list[_Row], model_name: str) -> None:

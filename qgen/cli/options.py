@@ -2,13 +2,13 @@
 
 import argparse
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, format_names, load_format
 from qgen.runtime.gguf_file import GgufFile, Tensor, read_gguf
-from qgen.runtime.gguf_header import starts_as_gguf
+from qgen.runtime.gguf_header import is_some_model
 
 SOURCES = "FORMAT|FILE.quant|MODEL.gguf"
 
@@ -16,7 +16,7 @@ SOURCES = "FORMAT|FILE.quant|MODEL.gguf"
 def open_source(name: str) -> Format | GgufFile:
     """Model stores keep GGUF files under their hashes, without a suffix."""
     path = Path(name)
-    is_model = path.suffix.lower() == ".gguf" or (path.is_file() and starts_as_gguf(path))
+    is_model = path.suffix.lower() == ".gguf" or is_some_model(path)
     return read_gguf(name) if is_model else load_format(name)
 
 
@@ -31,13 +31,6 @@ def matrices_of(model: GgufFile) -> list[tuple[Tensor, Format]]:
     if not (matrices := [(tensor, tensor.format) for tensor in known if tensor.format]):
         raise Error(f"{model.paths[0]} has no quantized matrix in a format that qgen knows")
     return matrices
-
-
-def check_output(path: Path, inputs: Iterable[Path | None]) -> None:
-    if path.is_dir() or not path.parent.is_dir():
-        raise Error(f"cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}")
-    if path.exists() and any(other and other.exists() and path.samefile(other) for other in inputs):
-        raise Error(f"{path} is an input, and would be overwritten")
 
 
 def positive(text: str) -> int:

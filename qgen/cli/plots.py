@@ -30,7 +30,7 @@ def drawing(path: Path, title: str, x_label: str, y_label: str) -> Iterator[Any]
     axes.grid(alpha=0.3)
     axes.legend()
     with replacing(path) as draft:
-        figure.savefig(draft, dpi=130)
+        figure.savefig(draft, format=path.suffix[1:].lower(), dpi=130)
 
 
 def _figure() -> Any:

@@ -1,12 +1,16 @@
 """Tables of times, as tab-separated files that other kernels' figures share."""
 
 import csv
+import io
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
 from qgen.codegen.errors import Error
+from qgen.codegen.text import read_text
 from qgen.runtime.files import replacing
 
 
@@ -37,20 +41,48 @@ _COLUMNS = ("peer", *Case._fields, "us")
 def read_peers(path: Path) -> dict[Case, float]:
     """The best time in the file for each case."""
     best: dict[Case, float] = {}
-    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-        reader = csv.DictReader(file, delimiter="\t")
-        try:
-            for row in reader:
-                case, us = Case(row["format"].upper(), *(int(row[name]) for name in Case._fields[1:])), float(row["us"])
-                if not 0 < us < math.inf:
-                    raise ValueError
-                best[case] = min(us, best.get(case, us))
-        except (AttributeError, KeyError, TypeError, ValueError, csv.Error):
-            wanted = f"tab-separated columns {', '.join(_COLUMNS)}"
-            raise Error(f"{path}:{reader.line_num}: this is no row of times; the file needs the {wanted}") from None
+    for line, row in _rows(path):
+        case = Case(row["format"].upper(), *(_whole(path, line, name, row[name]) for name in Case._fields[1:]))
+        us = _number(row["us"])
+        if not 0 < us < math.inf:
+            raise Error(f"{path}:{line}: us is {row['us']!r:.40}, and not a positive number such as 17.5")
+        best[case] = min(us, best.get(case, us))
     if not best:
         raise Error(f"{path} holds no times")
     return best
+
+
+def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row below the heading, with its line. Titles, empty rows and comments are passed over."""
+    reader = csv.reader(io.StringIO(read_text(path)), delimiter="\t", skipinitialspace=True)
+    try:
+        lines = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    except csv.Error as error:
+        raise Error(f"{path}:{reader.line_num}: {error}") from None
+    heading: list[str] = []
+    for line, cells in lines:
+        names = ["_".join(re.findall(r"[^\W_]+", cell.lower())) for cell in cells]
+        if set(_COLUMNS[1:]) <= set(names):
+            if twice := [name for name in _COLUMNS[1:] if names.count(name) > 1]:
+                raise Error(f"{path}:{line}: two columns are called {twice[0]}")
+            heading = names
+        elif heading and any(cells) and not cells[0].startswith("#"):
+            yield line, dict(zip_longest(heading, cells, fillvalue=""))
+    if not heading:
+        raise Error(f"{path} is no table of times: it needs the tab-separated columns {', '.join(_COLUMNS)}")
+
+
+def _whole(path: Path, line: int, name: str, cell: str) -> int:
+    if not re.fullmatch(r"\+?[0-9]{1,18}(\.0{1,2})?", cell):  # 4.000 may mean 4000
+        raise Error(f"{path}:{line}: {name} is {cell!r:.40}, and not a whole number such as 4096")
+    return int(cell.partition(".")[0])
+
+
+def _number(cell: str) -> float:
+    try:
+        return float(cell)
+    except ValueError:
+        return math.nan
 
 
 def write_timings(path: Path, timings: Iterable[Timing]) -> None:

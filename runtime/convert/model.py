@@ -1,18 +1,20 @@
 """Streams a model through its recipe into a new file."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from gguf import GGML_QUANT_VERSION, Keys, LlamaFileType
+from gguf import GGML_QUANT_VERSION, Keys
 
-from qgen.codegen.format import Format, format_with_id
+from qgen.codegen.format import Format
 from qgen.codegen.language.expressions import Array
 from qgen.runtime import gguf_formats
 from qgen.runtime.convert import slabs
+from qgen.runtime.convert.programs import file_type
 from qgen.runtime.convert.recipe import Step
 from qgen.runtime.gguf_file import PLAIN_TYPES, GgufFile
 from qgen.runtime.gguf_writer import Entry, encoded, write_gguf
@@ -45,10 +47,10 @@ def convert_model(
     imatrix: Imatrix,
     device: str = "cpu",
     advance: Callable[[int], None] = lambda weights: None,
+    overwrite: bool = True,
 ) -> list[Outcome]:
     """`advance` is told of the weights as they are converted."""
-    stored = [step.tensor.format if step.target is None else step.target for step in steps]
-    ids = gguf_formats.type_ids(target for target in stored if isinstance(target, Format))
+    ids = gguf_formats.type_ids(step.stored for step in steps if isinstance(step.stored, Format))
     outcomes = [
         Outcome(step, _entry(step, ids), None if step.target is None else importance_of(step.tensor, imatrix))
         for step in steps
@@ -57,22 +59,20 @@ def convert_model(
     work = (slab for outcome in outcomes for slab in _slabs(outcome, size))
     with closing(slabs.convert_all(work, device)) as converted:
         pieces = (piece for outcome in outcomes for piece in _pieces(outcome, converted, advance))
-        write_gguf(path, _metadata(model, outcomes, ids), [o.entry for o in outcomes], pieces, model.alignment)
+        entries = [outcome.entry for outcome in outcomes]
+        write_gguf(path, _metadata(model, steps, ids), entries, pieces, model.alignment, overwrite)
     return outcomes
 
 
 def _entry(step: Step, ids: dict[Format, int]) -> Entry:
-    tensor, target = step.tensor, step.target
-    if target is None:
-        type_id = ids[tensor.format] if tensor.format else tensor.type_id
-        return Entry(tensor.name, tensor.shape, type_id, tensor.packed.shape[-1])
-    if isinstance(target, Format):
-        return Entry(tensor.name, tensor.shape, ids[target], target.row_bytes(tensor.shape[-1]))
-    return Entry(tensor.name, tensor.shape, target, tensor.shape[-1] * PLAIN_TYPES[target].itemsize)
+    tensor, stored = step.tensor, step.stored
+    if isinstance(stored, Format):
+        return Entry(tensor.name, tensor.shape, ids[stored], stored.row_bytes(tensor.shape[-1]))
+    return Entry(tensor.name, tensor.shape, stored, tensor.shape[-1] * PLAIN_TYPES[stored].itemsize)
 
 
 def _slabs(outcome: Outcome, size: int) -> Iterator[slabs.Slab]:
-    (tensor, target, _), importance = outcome.step, outcome.importance
+    tensor, target, importance = outcome.step.tensor, outcome.step.target, outcome.importance
     if target is None:
         return
     rows, step = math.prod(tensor.shape[:-1]), max(1, size // tensor.shape[-1])
@@ -98,18 +98,19 @@ def _pieces(
         yield packed
 
 
-def _metadata(model: GgufFile, outcomes: Sequence[Outcome], ids: dict[Format, int]) -> dict[str, bytes]:
+def _metadata(model: GgufFile, steps: Sequence[Step], ids: dict[Format, int]) -> dict[str, bytes]:
     """The model's own, byte for byte, but for what describes its types and its parts."""
     outdated = (gguf_formats.PREFIX, "split.", Keys.General.FILE_TYPE)
     pairs = {key: pair for key, pair in model.encoded_metadata().items() if not key.startswith(outdated)}
     added = {Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION} | gguf_formats.metadata_for(ids)
-    weights: dict[tuple[int, str], int] = {}
-    for outcome in outcomes:
-        key = outcome.entry.type_id, outcome.type_name
-        weights[key] = weights.get(key, 0) + math.prod(outcome.entry.shape)
-    type_id, name = max(weights, key=weights.__getitem__)
-    if type_id in PLAIN_TYPES or format_with_id(type_id):
-        names = (f"MOSTLY_{name}", f"MOSTLY_{name}_S", f"ALL_{name}")
-        if known := [LlamaFileType[name] for name in names if name in LlamaFileType.__members__]:
-            added[Keys.General.FILE_TYPE] = known[0]
+    if (kind := file_type(_main_type(steps))) is not None:
+        added[Keys.General.FILE_TYPE] = kind
     return pairs | {key: encoded(key, value) for key, value in added.items()}
+
+
+def _main_type(steps: Sequence[Step]) -> Format | int:
+    """What was asked for most of the layers' weights. A small model's embedding may outweigh them all."""
+    weights: Counter[Format | int] = Counter()
+    for step in [step for step in steps if step.tensor.name.startswith("blk.")] or steps:
+        weights[step.stored if step.asked is None else step.asked] += math.prod(step.tensor.shape)
+    return max(weights, key=weights.__getitem__)

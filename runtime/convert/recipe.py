@@ -1,6 +1,5 @@
 """Decides what each tensor of a model becomes."""
 
-import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -11,33 +10,33 @@ from gguf import GGMLQuantizationType as TypeId
 
 from qgen.codegen import cases
 from qgen.codegen.errors import Error
-from qgen.codegen.format import Format, format_names, load_format
+from qgen.codegen.format import Format, as_built_in, format_names, load_format
+from qgen.runtime.convert.mixes import raised_formats, weight_matrices
 from qgen.runtime.gguf_file import GgufFile, Tensor
 
 Target = Format | TypeId | None  # None keeps a tensor as it is
 _PLAIN: dict[str, Target] = {"KEEP": None, **{kind.name: kind for kind in (TypeId.F16, TypeId.BF16, TypeId.F32)}}
-_SMALL = 32  # a matrix with fewer rows or columns is left alone
-
-# Matrices that are tiny, or that llama.cpp reads only as floats: routers, positions, convolutions and the like.
-_LEFT_ALONE = re.compile(
-    r"norm|ffn_gate_inp|pos(ition)?_embd|patch_embd|token_types|conv|rel_b|rel_pos|altup|laurel|per_layer_model_proj"
-    r"|time_mix_(first|[wvag][0-9]|decay_w|lerp)"
-)
 
 
 class Step(NamedTuple):
     tensor: Tensor  # without its side scale, which is a tensor of the output too, and so still applies
     target: Target
-    note: str = ""
+    note: str
+    asked: Target  # what the user named for it; the target may have more bits, or a smaller block
+
+    @property
+    def stored(self) -> Format | int:
+        """The tensor's format in the output, or the type id of its plain numbers."""
+        return (self.tensor.format or self.tensor.type_id) if self.target is None else self.target
+
+
+def is_plain(name: str) -> bool:
+    """Whether the name of a target is not that of a format."""
+    return name.upper() in _PLAIN
 
 
 def load_target(name: str) -> Target:
-    return _PLAIN[name.upper()] if name.upper() in _PLAIN else load_format(name)
-
-
-def is_weight_matrix(tensor: Tensor) -> bool:
-    is_large = len(tensor.shape) in (2, 3) and min(tensor.shape[-2:]) >= _SMALL and 0 not in tensor.shape
-    return is_large and tensor.name.endswith("weight") and not _LEFT_ALONE.search(tensor.name) and tensor.holds_floats
+    return _PLAIN[name.upper()] if is_plain(name) else load_format(name)
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -45,29 +44,47 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def recipe(model: GgufFile, default: Target, mix: Sequence[tuple[str, Target]] = ()) -> list[Step]:
-    """The last pattern that matches decides."""
-    wishes = {name: default for name, tensor in model.items() if is_weight_matrix(tensor)}
+def recipe(
+    model: GgufFile,
+    default: Target,
+    mix: Sequence[tuple[str, Target]] = (),
+    *,
+    pure: bool = False,
+    has_imatrix: bool = False,
+) -> list[Step]:
+    """The last pattern that matches decides. Of the other matrices, some get more bits unless `pure` is set."""
+    default = _meant(default)
+    asked = {tensor.name: default for tensor in weight_matrices(model)}
+    raised = raised_formats(model, default, has_imatrix) if isinstance(default, Format) and not pure else {}
     for pattern, target in mix:
-        names = [pattern] if pattern in model else [name for name in wishes if matches(name, pattern)]
+        names = [pattern] if pattern in model else [name for name in asked if matches(name, pattern)]
         if not names:
             raise Error(f"the pattern {pattern!r} matches no weight matrix; `qgen show {model.paths[0]}` lists them")
-        wishes |= dict.fromkeys(names, target)
-    if not wishes:
+        for name in names:
+            asked[name] = _meant(target)
+            raised.pop(name, None)
+    if not asked:
         raise Error(f"{model.paths[0]} has no weight matrix")
-    return [_step(tensor.unscaled, wishes.get(name)) for name, tensor in model.items()]
+    return [_step(tensor.unscaled, asked.get(name), raised.get(name)) for name, tensor in model.items()]
 
 
-def _step(tensor: Tensor, wish: Target) -> Step:
-    target, notes, columns = wish, [], tensor.shape[-1]
+def _meant(target: Target) -> Target:
+    return as_built_in(target) if isinstance(target, Format) else target
+
+
+def _step(tensor: Tensor, asked: Target, raised: Format | None) -> Step:
+    if raised and tensor.format and tensor.format.bits_per_weight <= raised.bits_per_weight:
+        return Step(tensor, None, "", asked)  # more bits cannot bring back what it has lost
+    target = wish = raised or asked
+    notes, columns = ["given more bits"] if raised else [], tensor.shape[-1]
     if isinstance(wish, Format) and columns % wish.block:
         target = substitute(wish, columns)
         notes.append(f"{columns} columns are no multiple of {wish.name}'s {wish.block}")
-    if target == (tensor.format or tensor.type_id):
+    if target == _meant(tensor.format) or target == tensor.type_id:
         target = None
     if target is not None and tensor.format:
         notes.append(f"from {tensor.format.name}")
-    return Step(tensor, target, "; ".join(notes))
+    return Step(tensor, target, "; ".join(notes), asked)
 
 
 @lru_cache(maxsize=64)

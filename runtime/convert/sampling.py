@@ -1,7 +1,7 @@
 """Estimates the error that formats would give a model, from some rows of each tensor."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 
 from qgen.codegen.format import Format
@@ -14,18 +14,18 @@ _SAMPLED_WEIGHTS = 1 << 21  # of a model, unless that leaves a tensor fewer than
 _LEAST_ROWS = 8
 
 
-def sampled_errors(
-    tensors: Sequence[Tensor], formats: Sequence[Format], imatrix: Imatrix, device: str
-) -> Iterator[float]:
-    share, samples = _SAMPLED_WEIGHTS / sum(math.prod(tensor.shape) for tensor in tensors), []
+def sampled_errors(tensors: Mapping[Format, Sequence[Tensor]], imatrix: Imatrix, device: str) -> Iterator[float]:
+    """The relative error of each format on its tensors."""
+    work = (slab for fmt, own in tensors.items() for slab in _samples(fmt, own, imatrix))
+    with closing(slabs.convert_all(work, device)) as done:
+        for own in tensors.values():
+            yield slabs.relative_error([(math.prod(tensor.shape), *next(done)[1:]) for tensor in own])
+
+
+def _samples(fmt: Format, tensors: Sequence[Tensor], imatrix: Imatrix) -> Iterator[slabs.Slab]:
+    share = _SAMPLED_WEIGHTS / sum(math.prod(tensor.shape) for tensor in tensors)
     for tensor in tensors:
         count = math.prod(tensor.shape[:-1])
         rows, importance = spread(count, max(_LEAST_ROWS, round(share * count))), importance_of(tensor, imatrix)
-        samples.append(
-            (tensor.name, tensor.rows(rows), None if importance is None else importance[rows // tensor.shape[-2]])
-        )
-    with closing(
-        slabs.convert_all((slabs.Slab(*sample, fmt) for fmt in formats for sample in samples), device)
-    ) as done:
-        for _ in formats:
-            yield slabs.relative_error([(math.prod(tensor.shape), *next(done)[1:]) for tensor in tensors])
+        of_rows = None if importance is None else importance[rows // tensor.shape[-2]]
+        yield slabs.Slab(tensor.name, tensor.rows(rows), of_rows, fmt)

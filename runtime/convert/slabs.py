@@ -2,7 +2,9 @@
 
 import math
 import multiprocessing
+import os
 import signal
+import threading
 from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -19,6 +21,7 @@ from qgen.runtime.devices import open_device
 from qgen.runtime.gguf_file import PLAIN_TYPES
 
 CPU_WEIGHTS, GPU_WEIGHTS = 1 << 20, 1 << 24  # of a slab
+_FEW_WEIGHTS = 1 << 18  # these are converted sooner than a worker process starts
 _GPU_SAMPLE = 1 << 18  # the weights of a slab on which the host measures the error; all would take most of the time
 
 
@@ -72,8 +75,13 @@ def _on_every_core(slabs: Iterable[Slab]) -> Generator[Converted, None, None]:
     """In order, with few slabs in memory at once."""
     pool = ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn"), _start_worker)
     waiting: deque[Future[Converted]] = deque()
+    weights = 0
     try:
         for slab in slabs:
+            weights += slab.values.size
+            if weights <= _FEW_WEIGHTS:
+                yield convert(slab)
+                continue
             waiting.append(pool.submit(convert, slab))
             if len(waiting) > 2 * CORES:
                 yield waiting.popleft().result()
@@ -86,6 +94,14 @@ def _on_every_core(slabs: Iterable[Slab]) -> Generator[Converted, None, None]:
 
 def _start_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the work
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """A parent that is killed cannot end its workers."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def on_gpu(slabs: Iterable[Slab], device: str) -> Generator[Converted, None, None]:

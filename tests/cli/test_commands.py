@@ -24,6 +24,20 @@ def test_build_writes_and_compiles_and_check_sees_stale_source(run, tmp_path):
     assert "generated/MY3/decoder.cuh" in run(*build, "--check", status=1)
 
 
+def test_build_overwrites_only_what_it_wrote(run, tmp_path):
+    build = ("build", "my.quant", "--arch", "sm_90a", "--source-only", "--out", "proj")
+    own = tmp_path / "proj/include/ptx.cuh"
+    own.parent.mkdir(parents=True)
+    own.write_text("// My own.\n")
+    assert "did not write proj/include/ptx.cuh" in run(*build, status=1)
+    assert (list(tmp_path.glob("proj/**/*.*")), own.read_text()) == ([own], "// My own.\n")
+    run(*build, "--force")
+    first_line, _, rest = own.read_text().partition("\n")
+    for stale in (f"{first_line}\n// From another release.\n", rest):
+        own.write_text(stale)
+        assert "1 written" in run(*build)
+
+
 def test_check_passes_a_format(run):
     assert "MY3" + " ok" * len(checks.CHECKS) in run("check", "my.quant", "--device", "emulator")
 
@@ -62,6 +76,23 @@ def test_a_model_needs_no_suffix(run, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "content", "kind"),
+    [
+        ("model.safetensors", b"\x09" + bytes(7) + b'{"a": {}}\xff', "a safetensors file"),
+        ("pytorch_model.bin", b"PK\3\4\xff", "a PyTorch checkpoint"),
+        ("gpt2/config.json", b"{}", "a folder"),
+    ],
+)
+def test_another_kind_of_model_is_named_with_the_way_to_convert_it(run, tmp_path, name, content, kind):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_bytes(content)
+    for words in (["show"], ["check"], ["quantize", "--format", "Q4_0"]):
+        printed = run(*words, name.partition("/")[0], *["out.gguf"] * ("quantize" in words), status=1)
+        assert kind in printed
+        assert "convert_hf_to_gguf.py" in printed
+
+
+@pytest.mark.parametrize(
     ("words", "cause"),
     [
         (["show", "absent.gguf"], "No such file"),
@@ -69,10 +100,12 @@ def test_a_model_needs_no_suffix(run, tmp_path):
         (["build", "Q4_0", "--arch", "sm_70"], "unknown architecture 'sm_70'"),
         (["build", "Q4_0", "--out", "my.quant"], "Not a directory"),
         (["bench", "Q4_K", "--shape", "16x100"], "multiple of 256 columns, not 100"),
-        (["bench", "Q4_K", "--against", "my.quant"], "my.quant:2: this is no row of times"),
+        (["bench", "Q4_K", "--against", "my.quant"], "my.quant is no table of times"),
         (["bench", "Q4_K", "--top-k", "2"], "needs --experts"),
         (["bench", "Q4_K", "--plot", "times.txt"], "must end in"),
         (["bench", "my.quant", "--tsv", "my.quant"], "is an input, and would be overwritten"),
+        (["bench", "Q4_K", "--tsv", "my.quant"], "my.quant exists; --force overwrites it"),
+        (["bench", "Q4_K", "--tsv", "t.svg", "--plot", "./t.svg"], "named for two outputs"),
         (["bench", "Q4_K", "--tsv", "."], "it is a folder"),
         (["bench", "Q4_K", "--device", "emulator"], "only a GPU can be timed"),
         (["tune", "Q4_K", "--device", "emulator"], "only a GPU can be timed"),
@@ -99,6 +132,30 @@ def test_the_report_of_timings(tmp_path, capsys):
     assert read_peers(tmp_path / "t.tsv") == {timing.case: timing.us for timing in timings}
     _plot(tmp_path / "t.svg", timings, "a GPU")
     assert "Geometric mean of 2 formats" in (tmp_path / "t.svg").read_text()
+
+
+TIMES = "peer\tformat\trows\tcolumns\texperts\ttop_k\ttokens\tus\nx\tQ4_K\t16\t256\t0\t0\t1\t2.5\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TIMES.upper(),
+        TIMES.replace("\t", " \t ").replace("top_k", "Top K"),
+        "\ufeffMy times\r\n\r\n" + TIMES.replace("\n", "\t\r\n\t\t\r\n"),
+        TIMES.replace("256", "256.0") + "# measured again\n" + TIMES.replace("2.5", "3"),
+    ],
+)
+def test_a_table_of_times_as_people_save_it(tmp_path, text):
+    (tmp_path / "t.tsv").write_bytes(text.encode())
+    assert read_peers(tmp_path / "t.tsv") == {Case("Q4_K", 16, 256, 0, 0, 1): 2.5}
+
+
+@pytest.mark.parametrize(("old", "new"), [("2.5", "2,5"), ("2.5", "-1"), ("256", "1.000"), ("256", "")])
+def test_a_bad_cell_is_named(tmp_path, old, new):
+    (tmp_path / "t.tsv").write_text(TIMES.replace(old, new))
+    with pytest.raises(qgen.Error, match=f"t.tsv:2: (us|columns) is '{new}'"):
+        read_peers(tmp_path / "t.tsv")
 
 
 @pytest.mark.gpu

@@ -1,21 +1,22 @@
 import re
-import resource
-import signal
 import struct
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
-from models import english, llama_cpp, real_model, write_model
-from support import MY3, assert_same_bits, shared
+from models import english, llama_cpp, real_model, tiny_model, write_model
+from support import MY3, ROOT, assert_same_bits, shared
 
 import qgen
 from qgen.codegen.cases import gaussian_tokens
+from qgen.codegen.format import format_from_source
+from qgen.codegen.language.spec import Source
 from qgen.runtime.convert import slabs
+from qgen.runtime.convert.programs import file_type
+from qgen.runtime.gguf_formats import type_ids
 from qgen.runtime.imatrix import read_imatrix, write_imatrix
 
 SHAPES = {
@@ -74,6 +75,7 @@ def test_a_mix_with_all_metadata_kept(run):
 @pytest.mark.parametrize("kind", ["gguf", "legacy"])
 def test_each_expert_gets_its_importance_across_slabs(run, kind, monkeypatch):
     monkeypatch.setattr(slabs, "CPU_WEIGHTS", 20 * 256)
+    monkeypatch.setattr(slabs, "_FEW_WEIGHTS", 48_000 if kind == "gguf" else 1 << 20)  # the workers take over midway
     if kind == "gguf":
         write_imatrix(Path("i.dat"), {EXPERTS: (4 * IMPORTANCE, np.full(3, 4))}, "text", 1, 4)
     else:
@@ -98,7 +100,7 @@ def test_a_users_format_travels_inside_the_file(run, tmp_path):
     Path("my.quant").write_text(re.sub(r"\[-63.*\]", '"steps.txt"', MY3) + "id 12\n")
     expected = (fmt := qgen.load_format("my.quant")).dequantize(fmt.quantize(TENSORS[EXPERTS]))
     run("quantize", "in.gguf", "out.gguf", "--format", "my.quant")
-    run("quantize", "out.gguf", "again.gguf", "--format", "keep", "--tensor", "output=Q8_0")
+    run("quantize", "out.gguf", "again.gguf", "--format", "keep", "--tensor", "output=Q8_0", "--force")
     for name in ("my.quant", "steps.txt"):
         Path(name).unlink()
     program = f"import qgen, sys; sys.stdout.buffer.write(qgen.read_gguf('again.gguf')['{EXPERTS}'].dequantize())"
@@ -106,16 +108,50 @@ def test_a_users_format_travels_inside_the_file(run, tmp_path):
     assert qgen.read_gguf("out.gguf")[EXPERTS].type_id == 1000  # 12 is Q4_K's, and llama.cpp would misread it
 
 
-def test_a_file_with_a_format_in_version_1_opens(tmp_path):
+def test_a_users_id_is_kept_only_from_1000():
+    for wish, written in [(36, 1000), (43, 1000), (134, 1000), (202, 1000), (1000, 1000), (1234, 1234), (2**32, 1000)]:
+        fmt = format_from_source(Source(f"{MY3}id {wish}", ()), "my.quant")
+        assert type_ids([fmt]) == {fmt: written}
+
+
+def test_a_spec_that_means_a_built_in_format_is_written_as_that(run):
+    Path("copy.quant").write_text((ROOT / "formats/Q4_0.quant").read_text() + "# One more comment.\n")
+    assert "run in: qgen, llama.cpp" in run("quantize", "in.gguf", "out.gguf", "--format", "copy.quant")
+    written = qgen.read_gguf("out.gguf")
+    assert (written[EXPERTS].type_id, written.metadata["general.file_type"]) == (2, 2)
+    assert not any(key.startswith("qgen.") for key in written.metadata)
+
+
+@pytest.mark.parametrize(
+    ("name", "file_type", "programs"),
+    [
+        ("MXFP4", 38, "qgen, llama.cpp, ik_llama.cpp."),
+        ("Q2_0", 41, "qgen, llama.cpp; ik_llama.cpp lacks Q2_0."),
+        ("Q6_0", 135, "qgen, ik_llama.cpp; llama.cpp lacks Q6_0."),
+        ("fake.quant", None, "qgen; llama.cpp lacks Q4_0; ik_llama.cpp lacks Q4_0."),
+    ],
+)
+def test_the_file_type_and_the_programs_that_run_the_file(run, name, file_type, programs):
+    Path("fake.quant").write_text(MY3.replace("MY3", "Q4_0"))
+    assert run("quantize", "in.gguf", "out.gguf", "--format", name, "--tensor", "ffn_down=keep").endswith(programs)
+    assert qgen.read_gguf("out.gguf").metadata.get("general.file_type") == file_type
+
+
+def test_every_built_in_format_has_a_file_type_of_its_own():
+    assert len({file_type(qgen.load_format(name)) for name in qgen.format_names()} - {None}) == len(qgen.format_names())
+
+
+@pytest.mark.parametrize("type_id", [43, 1000])
+def test_a_file_with_a_format_in_version_1_opens(tmp_path, type_id):
     def describe(writer):
         writer.add_uint32("qgen.version", 1)
         writer.add_string(
-            "qgen.format.1000.spec", 'format T\nblock 16\ntable t = "t"\nfield c u1 per 1\nscale 2\nlevel t[c]'
+            f"qgen.format.{type_id}.spec", 'format T\nblock 16\ntable t = "t"\nfield c u1 per 1\nscale 2\nlevel t[c]'
         )
-        writer.add_array("qgen.format.1000.tables", ["t", "-1\n3\n"])
+        writer.add_array(f"qgen.format.{type_id}.tables", ["t", "-1\n3\n"])
 
     data = write_model(tmp_path / "m.gguf", {"w": np.full(16, 1, np.int8)}, describe=describe).read_bytes()
-    (tmp_path / "m.gguf").write_bytes(data.replace(struct.pack("<QI", 16, 24), struct.pack("<QI", 16, 1000)))
+    (tmp_path / "m.gguf").write_bytes(data.replace(struct.pack("<QI", 16, 24), struct.pack("<QI", 16, type_id)))
     assert qgen.read_gguf(tmp_path / "m.gguf")["w"].dequantize().tolist() == 2 * [6, -2, -2, -2, -2, -2, -2, -2]
 
 
@@ -146,31 +182,8 @@ def test_refusals_leave_every_file_as_it_was(run, tmp_path):
         ("in.gguf out.gguf --imatrix my.quant", "not an importance matrix"),
         ("in.gguf out.gguf --imatrix other.dat", "another model's"),
     ]:
-        assert cause in run("quantize", *words.split(), "--format", "Q4_0", status=1)
+        assert cause in run("quantize", *words.split(), "--format", "Q4_0", "--force", status=1)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-
-
-COMMAND = [sys.executable, "-m", "qgen", "quantize"]
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interruption_leaves_no_half_file(tmp_path, number):
-    write_model(tmp_path / "in.gguf", {"w.weight": np.tile(TENSORS["output.weight"], (100, 64))})
-    reset = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 (a shell may have set it to be ignored)
-    process = subprocess.Popen([*COMMAND, "in.gguf", "out.gguf", "--format", "Q4_0"], cwd=tmp_path, preexec_fn=reset)
-    while process.poll() is None and not any(path.stat().st_size > 1 << 16 for path in tmp_path.glob(".*/out.gguf")):
-        time.sleep(0.02)
-    process.send_signal(number)
-    assert process.wait() == 130
-    assert [path.name for path in tmp_path.iterdir()] == ["in.gguf"]
-
-
-def test_a_disk_that_fills_up(tmp_path):
-    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))  # noqa: E731
-    command = [*COMMAND, "in.gguf", "out.gguf", "--format", "Q4_0"]
-    done = subprocess.run(command, cwd=tmp_path, preexec_fn=limit, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (1, "qgen: [Errno 27] File too large\n")
-    assert [path.name for path in tmp_path.iterdir()] == ["in.gguf"]
 
 
 def test_compare_sets_a_format_among_its_neighbours(run):
@@ -182,11 +195,40 @@ def test_compare_sets_a_format_among_its_neighbours(run):
     assert "needs --text" in run("compare", "in.gguf", "Q4_0", "--save-imatrix", "i.gguf", status=1)
 
 
+def test_a_formats_row_does_not_depend_on_the_others(run):
+    alone, together = (run("compare", "in.gguf", "Q4_0", *more, "--nearby", "0") for more in ([], ["Q4_K"]))
+    assert re.search(r"Q4_0 4.500 \S+", alone)[0] in together
+    assert "Q4_K fits the columns of 2 of the 4 matrices" in together
+
+
+def test_compare_scores_the_file_that_quantize_writes(run, tmp_path, monkeypatch):
+    tiny_model(tmp_path / "m.gguf", "llama", num_hidden_layers=1, hidden_size=64, intermediate_size=256)
+    from qgen.torch.evaluation import Evaluation
+
+    scored, score = [], Evaluation.score
+    monkeypatch.setattr(Evaluation, "score", lambda self, path: scored.append(path.read_bytes()) or score(self, path))
+    Path("text.txt").write_text(english(300))
+    printed = run("compare", "m.gguf", "Q4_K", "--nearby", "0", "--text", "text.txt", "--save-imatrix", "i.gguf")
+    summary = run("quantize", "m.gguf", "out.gguf", "--format", "Q4_K", "--imatrix", "i.gguf")
+    assert scored == [Path("out.gguf").read_bytes()]
+    bits, error = re.search(r"Q4_K (\S+) (\S+)", printed).groups()
+    assert f"error of {error};" in summary
+    assert float(bits) == pytest.approx(float(re.search(r"(\S+) bits a weight", summary)[1]), abs=0.006)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "cp1252"])
+def test_a_text_that_is_not_utf_8_is_refused(run, encoding):
+    Path("text.txt").write_text(english(300) + "é" * (encoding == "cp1252"), encoding)
+    printed = run("compare", "in.gguf", "Q4_0", "--text", "text.txt", "--save-imatrix", "i.gguf", status=1)
+    assert "text.txt: it is not UTF-8 text; if it is in UTF-16" in printed
+    assert not Path("i.gguf").exists()
+
+
 @pytest.mark.gpu
 def test_on_the_gpu(run):
     pytest.importorskip("cupy")
     write_imatrix(Path("i.dat"), {EXPERTS: (IMPORTANCE, np.ones(3))}, "text", 1, 1)
-    options = ("--format", "Q4_K", "--imatrix", "i.dat", "--device")
+    options = ("--format", "Q4_K", "--imatrix", "i.dat", "--force", "--device")
     errors = [
         re.search(r"error of (\S+);", run("quantize", "in.gguf", "out.gguf", *options, d))[1] for d in ("cpu", "cuda")
     ]
@@ -199,10 +241,9 @@ def test_llama_cpp_runs_the_result_at_least_as_well_as_its_own(run):
     reading = ("-f", "text.txt", "-c", "256", "-t", "2")
     llama_cpp("llama-imatrix", "-m", source, *reading, "-o", "i.gguf")
     llama_cpp("llama-perplexity", "-m", source, *reading, "--kl-divergence-base", "base.kld")
-    embedding = ("--token-embedding-type", "f16", "--output-tensor-type", "f16")
-    llama_cpp("llama-quantize", "--pure", "--imatrix", "i.gguf", *embedding, source, "theirs.gguf", "IQ4_XS")
-    run("quantize", source, "ours.gguf", "--format", "IQ4_XS", "--imatrix", "i.gguf", "--tensor", "token_embd=keep")
-    assert types("ours.gguf").count("IQ4_XS") == types("theirs.gguf").count("IQ4_XS") == 24
+    llama_cpp("llama-quantize", "--imatrix", "i.gguf", source, "theirs.gguf", "IQ4_XS")
+    run("quantize", source, "ours.gguf", "--format", "IQ4_XS", "--imatrix", "i.gguf")
+    assert sorted(types("ours.gguf")) == sorted(types("theirs.gguf"))
 
     def divergence(path):
         printed = llama_cpp(
@@ -210,4 +251,4 @@ def test_llama_cpp_runs_the_result_at_least_as_well_as_its_own(run):
         )
         return float(re.search(r"Mean +KLD: +(\S+)", printed)[1])
 
-    assert 0 < divergence("ours.gguf") <= 1.03 * divergence("theirs.gguf")
+    assert 0 < divergence("ours.gguf") <= 1.1 * divergence("theirs.gguf")

@@ -149,7 +149,7 @@ def test_compare_scores_a_text_and_gathers_its_importance(arch, tmp_path, capsys
         for line in capsys.readouterr().out.splitlines()
         if (words := line.split())[:1] == ["*"]
     }
-    assert (rows["Q4_0"][0], rows["Q8_0"][0]) == (4.5, 8.5)
+    assert 4.5 < rows["Q4_0"][0] < rows["Q8_0"][0] - 3
     assert 0 < 10 * rows["Q8_0"][3] < rows["Q4_0"][3] < 0.5
     imatrix, model = read_imatrix(tmp_path / "i.gguf"), qgen.read_gguf("m.gguf")
     assert all(

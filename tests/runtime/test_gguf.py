@@ -80,6 +80,24 @@ def test_ik_types_with_row_headers(tmp_path):
     assert_same_bits(tensor.packed, packed)
 
 
+@pytest.mark.parametrize("row_bytes", [68, 80], ids=["smaller", "larger"])
+@pytest.mark.parametrize("names", [("fork", "norm"), ("norm", "fork")], ids=["first", "last"])
+def test_a_forks_type_of_another_size_is_refused(tmp_path, row_bytes, names):
+    """Type 42 takes 72 bytes for 256 weights."""
+    tensors = {"fork": np.zeros((32, row_bytes), np.int8), "norm": NORM}
+    path = write_model(tmp_path / "m.gguf", {name: tensors[name] for name in names})
+    patch(path, struct.pack("<QQI", row_bytes, 32, 24), struct.pack("<QQI", 256, 32, 42))
+    with pytest.raises(qgen.Error, match=r"type id 42: tensor fork takes 2304 bytes|cut off or damaged: tensor fork"):
+        qgen.read_gguf(path)
+
+
+def test_empty_tensors_and_bytes_after_the_last_are_no_damage(tmp_path):
+    matrix = PACKED, gguf.GGMLQuantizationType.Q4_K
+    path = write_model(tmp_path / "m.gguf", {"a": matrix, "empty": NORM[:0], "b": matrix})
+    path.write_bytes(path.read_bytes() + bytes(500))
+    assert_same_bits(qgen.read_gguf(path)["b"].packed, PACKED)
+
+
 def test_a_big_endian_file(tmp_path):
     with pytest.raises(qgen.Error, match="big-endian"):
         qgen.read_gguf(write(tmp_path / "m.gguf", endianess=gguf.GGUFEndian.BIG))

@@ -71,7 +71,7 @@ def test_any_format_takes_a_factor(fmt):
 @pytest.mark.parametrize(("target", "bar"), [("keep", 1e-12), ("F32", 1e-12), ("Q8_0", 1e-4)])
 def test_a_converted_model_has_the_scale_once(tmp_path, target, bar):
     _, expected = write(tmp_path / "m.gguf", "NVFP4")
-    assert main(["quantize", str(tmp_path / "m.gguf"), str(tmp_path / "out.gguf"), "--format", target]) == 0
+    assert main(["quantize", str(tmp_path / "m.gguf"), str(tmp_path / "out.gguf"), "--format", target, "--force"]) == 0
     theirs = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(tmp_path / "out.gguf").tensors}
     assert_each_matrix_close(theirs["exps.scale"][:, None, None] * theirs["exps.weight"], expected["exps.weight"], bar)
     for name, exact in expected.items():
