@@ -20,7 +20,6 @@ from qgen.runtime.devices import open_device
 from qgen.runtime.gguf_file import GgufFile, read_gguf
 from qgen.torch.layers import Embedding, Experts, GatedMlp, Linear, OutputLayer
 from qgen.torch.packed import Packed
-from qgen.torch.saving import forbid_save_pretrained
 
 _ROPE_FACTORS = "rope_freqs.weight"
 
@@ -45,7 +44,6 @@ def build_model(file: GgufFile, device: Any, dtype: Any, *, packed: bool) -> Any
     eos_first = sorted(vocabulary.stops, key=lambda stop: (stop != config.eos_token_id, stop))  # the first one pads
     model.generation_config.eos_token_id = eos_first or None
     model.generation_config.suppress_tokens = vocabulary.suppressed() or None
-    forbid_save_pretrained(model)
     return model.eval()
 
 
@@ -111,7 +109,7 @@ class _Filler:
         rows, columns = reversed(module.weight.shape) if is_conv else module.weight.shape
         weight, bias = self.tensors.take(f"{stem}.weight", (rows, columns)), self._bias(stem, rows, required=is_conv)
         if self._stays_packed(weight):
-            return Linear(self._packed(weight), bias)
+            return Linear(self._packed(weight), bias, stands_for_conv1d=is_conv)
         values = self._dense(weight)
         module.weight, module.bias = nn.Parameter(values.t().contiguous() if is_conv else values), bias
         return module

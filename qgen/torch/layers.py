@@ -1,14 +1,17 @@
 """Layers on packed weights."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
+from transformers.pytorch_utils import Conv1D
 
 from qgen.codegen.errors import Error
 from qgen.torch import ops
 from qgen.torch.backends import ACTIVATIONS
-from qgen.torch.packed import Packed, StandIn
+from qgen.torch.packed import Packed
+from qgen.torch.stand_in import StandIn
 
 
 def _checked(packed: object, dimensions: int) -> Packed:
@@ -18,9 +21,13 @@ def _checked(packed: object, dimensions: int) -> Packed:
 
 
 class Linear(nn.Linear):
-    def __init__(self, packed: Packed, bias: Tensor | None = None) -> None:
+    """With `stands_for_conv1d`, the dense model has GPT-2's layer in this place, which keeps its weights transposed."""
+
+    stands_for_conv1d = False
+
+    def __init__(self, packed: Packed, bias: Tensor | None = None, *, stands_for_conv1d: bool = False) -> None:
         nn.Module.__init__(self)
-        self.packed = _checked(packed, 2)
+        self.packed, self.stands_for_conv1d = _checked(packed, 2), stands_for_conv1d
         self.out_features, self.in_features = packed.shape
         if bias is not None and bias.shape != (self.out_features,):
             raise Error(f"the bias must have the shape [{self.out_features}], not {list(bias.shape)}")
@@ -31,6 +38,15 @@ class Linear(nn.Linear):
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         return StandIn(self.packed)
+
+    def dense(self) -> nn.Module:
+        """The layer that this one stands for, with the decoded weights, frozen, and the same bias."""
+        weights, rows, columns = self.packed.dequantize(), self.out_features, self.in_features
+        with torch.device("meta"):
+            layer: nn.Module = Conv1D(rows, columns) if self.stands_for_conv1d else nn.Linear(columns, rows)
+        layer.weight = nn.Parameter(weights.T.contiguous() if self.stands_for_conv1d else weights, requires_grad=False)
+        layer.bias = self.bias
+        return layer.train(self.training)
 
     def bias_for(self, x: Tensor) -> Tensor | None:
         return None if self.bias is None else self.bias.to(x.dtype)
@@ -61,13 +77,23 @@ class Embedding(nn.Embedding):
     def weight(self) -> Tensor:  # type: ignore[override]
         return StandIn(self.packed)
 
+    def dense(self) -> nn.Module:
+        """The layer that this one stands for, with the decoded weights, frozen."""
+        layer: nn.Module = nn.Embedding.from_pretrained(self.packed.dequantize())  # type: ignore[no-untyped-call]
+        return layer.train(self.training)
+
     def forward(self, input: Tensor) -> Tensor:
         rows: Tensor = ops.embedding(input, *self.packed.operands(), self.packed.like.dtype)
         return rows
 
 
 def _gated(
-    x: Tensor, ids: Tensor | None, gate: Packed, up: Packed, activation: str, biases: Any = (None, None)
+    x: Tensor,
+    ids: Tensor | None,
+    gate: Packed,
+    up: Packed,
+    activation: str,
+    biases: tuple[Tensor | None, ...] = (None, None),
 ) -> Tensor:
     """One launch, if the formats agree and no gradient would have it run again."""
     if gate.format is up.format and not (torch.is_grad_enabled() and x.requires_grad):
@@ -77,8 +103,25 @@ def _gated(
     return ACTIVATIONS[activation](logits) * factor
 
 
+class LowRank(NamedTuple):
+    """A LoRA adapter of every expert's "gate_up_proj" or "down_proj", in PEFT's layout."""
+
+    target: str
+    a: Tensor  # [experts x rank, columns]
+    b: Tensor  # [rows, rank x experts]
+    scaling: float
+
+    def product(self, x: Tensor, ids: Tensor, experts: int) -> Tensor:
+        """It goes through every expert's `a` and masks the others out, which needs no wait for the GPU."""
+        is_chosen = ids[..., None, None] == torch.arange(experts, device=ids.device)
+        narrow = torch.unflatten(x.to(self.a.dtype) @ self.a.T, -1, (experts, -1)).mT * is_chosen
+        return (self.scaling * narrow.flatten(-2) @ self.b.T).to(x.dtype)
+
+
 class Experts(nn.Module):
     """A mixture of gated feed-forward experts, called as transformers calls its own."""
+
+    updates: tuple[LowRank, ...] = ()  # the adapters that act on this call
 
     def __init__(self, gate: Packed, up: Packed, down: Packed, activation: str = "silu") -> None:
         super().__init__()
@@ -89,11 +132,29 @@ class Experts(nn.Module):
             raise Error(f"unknown activation {activation!r}; there are {', '.join(ACTIVATIONS)}")
         self.num_experts, self.activation = up.shape[0], activation
 
+    @property
+    def gate_up_proj(self) -> Tensor:
+        experts, rows, columns = self.up.shape
+        return StandIn(self.up, (experts, 2 * rows, columns))
+
+    @property
+    def down_proj(self) -> Tensor:
+        return StandIn(self.down)
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[tokens, columns], and the ids and weights [tokens, k] of each token's experts."""
-        inner = _gated(hidden_states.unsqueeze(-2), top_k_index, self.gate, self.up, self.activation)
-        outputs = ops.product(inner, *self.down.operands(), None, top_k_index)
+        x, ids = hidden_states.unsqueeze(-2), top_k_index
+        if changes := self._changes("gate_up_proj", x, ids):
+            both = torch.cat([ops.product(x, *w.operands(), None, ids) for w in (self.gate, self.up)], dim=-1)
+            gate, up = sum(changes, both).chunk(2, dim=-1)
+            inner = ACTIVATIONS[self.activation](gate) * up
+        else:
+            inner = _gated(x, ids, self.gate, self.up, self.activation)
+        outputs = sum(self._changes("down_proj", inner, ids), ops.product(inner, *self.down.operands(), None, ids))
         return (outputs * top_k_weights.unsqueeze(-1)).sum(dim=-2).to(hidden_states.dtype)
+
+    def _changes(self, target: str, x: Tensor, ids: Tensor) -> list[Tensor]:
+        return [update.product(x, ids, self.num_experts) for update in self.updates if update.target == target]
 
 
 class GatedMlp(nn.Module):
@@ -114,4 +175,6 @@ class GatedMlp(nn.Module):
 
 
 def _is_watched(layer: nn.Module) -> bool:
-    return bool(layer._forward_hooks) or bool(layer._forward_pre_hooks) or hasattr(layer, "_hf_hook")
+    """Whether calling a layer does more than its class's `forward`. accelerate and diffusers replace that method."""
+    hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
+    return any(hooks) or "forward" in layer.__dict__ or bool(_has_any_global_hook())  # type: ignore[no-untyped-call]

@@ -130,24 +130,5 @@ class Packed(nn.Module):
             torch.cuda.synchronize(placed.device)  # kernels read weights before they wait for the work ahead of them
 
 
-class StandIn(Tensor):
-    """A packed layer's `.weight`. Other code asks it for its shape, dtype and device; it has no values."""
-
-    @staticmethod
-    def __new__(cls, packed: Packed) -> "StandIn":
-        make: Any = Tensor._make_wrapper_subclass
-        stand_in: StandIn = make(cls, packed.shape, dtype=packed.like.dtype, device=packed.data.device)
-        return stand_in
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"<packed weights {list(self.shape)}>"
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Having one keeps torch's fused attention layers from reading the weights themselves."""
-        with torch._C.DisableTorchFunctionSubclass():
-            return function(*args, **kwargs or {})
-
-    @classmethod
-    def __torch_dispatch__(cls, function: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
-        raise Error(f"a packed layer's .weight has no values for {function}; layer.packed.dequantize() gives them")
+def packed_in(model: nn.Module) -> set[Packed]:
+    return {module for module in model.modules() if isinstance(module, Packed)}

@@ -1,20 +1,36 @@
-"""Keeps packed layers out of transformers' checkpoints: `from_pretrained` would put random weights in their place."""
+"""Keeps packed layers out of checkpoints, since `from_pretrained` would put random weights in their place."""
 
-from typing import NoReturn
+from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
 
 from qgen.codegen.errors import Error
-from qgen.torch.packed import Packed
+from qgen.torch.packed import packed_in
+from qgen.torch.patching import Method, around
 
 
-def forbid_save_pretrained(model: nn.Module) -> None:
-    for part in model.modules():
-        if isinstance(part, PreTrainedModel) and any(isinstance(module, Packed) for module in part.modules()):
-            part.save_pretrained = _refuse
+def _refuse_if_packed(*parts: object) -> None:
+    if any(isinstance(part, nn.Module) and packed_in(part) for part in parts):
+        advice = "save the model's state_dict(), or only its PEFT adapter, or write a GGUF file with `qgen quantize`"
+        raise Error(f"from_pretrained could not read packed layers back; {advice}")
 
 
-def _refuse(*_: object, **__: object) -> NoReturn:
-    advice = "save the model's state_dict(), or only its PEFT adapter, or write a GGUF file with `qgen quantize`"
-    raise Error(f"from_pretrained could not read packed layers back; {advice}")
+@around("transformers.modeling_utils.PreTrainedModel.save_pretrained")
+def _save_transformer(save: Method, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if not getattr(model, "_hf_peft_config_loaded", False):  # with an adapter, transformers saves nothing else
+        _refuse_if_packed(model)
+    return save(model, *args, **kwargs)
+
+
+@around("diffusers.models.modeling_utils.ModelMixin.save_pretrained")
+@around("huggingface_hub.hub_mixin.ModelHubMixin.save_pretrained")
+def _save_model(save: Method, model: object, *args: Any, **kwargs: Any) -> Any:
+    _refuse_if_packed(model)
+    return save(model, *args, **kwargs)
+
+
+@around("diffusers.pipelines.pipeline_utils.DiffusionPipeline.save_pretrained")
+def _save_pipeline(save: Method, pipeline: object, *args: Any, **kwargs: Any) -> Any:
+    """Refuses before the first of the pipeline's models is written."""
+    _refuse_if_packed(*vars(pipeline).values())
+    return save(pipeline, *args, **kwargs)

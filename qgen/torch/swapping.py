@@ -1,20 +1,25 @@
-"""Quantizes the linear layers of any model."""
+"""Quantizes the linear layers and the experts of any model."""
 
+import difflib
+import math
 import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, load_format
 from qgen.runtime.convert.recipe import matches, substitute
-from qgen.runtime.convert.slabs import Slab, convert, on_gpu
-from qgen.torch.layers import Linear
+from qgen.runtime.convert.slabs import CPU_WEIGHTS, GPU_WEIGHTS, Slab, convert, on_gpu
+from qgen.torch.layers import Experts, Linear, OutputLayer
+from qgen.torch.mixtures import activation_of, holds_experts
 from qgen.torch.packed import Packed
-from qgen.torch.saving import forbid_save_pretrained
 
 
 def quantize_model(
@@ -25,48 +30,146 @@ def quantize_model(
     importance: Mapping[str, Tensor] | None = None,
     device: Any = "cpu",
 ) -> nn.Module:
-    """Swaps each `nn.Linear` and GPT-2 `Conv1D` for a packed layer, in place, and returns the model.
+    """Swaps each `nn.Linear`, GPT-2 `Conv1D` and set of experts for a packed layer, in place, and returns the model.
 
-    It leaves alone the layers whose names match a glob in `skip`, subclasses of those two, and layers whose weights
-    belong to another module too, such as a tied output. `importance` gives layers, by name, a value for each column.
-    The search runs on `device`. If a layer is refused, the model is left as it was.
+    It leaves alone the layers whose names match a glob in `skip`, subclasses of those two, adapters, and layers whose
+    weights belong to another module too, such as a tied output. `importance` gives layers, by name, a value for each
+    column. The search runs on `device`. If anything is refused, the model is left as it was.
     """
     fmt = format if isinstance(format, Format) else load_format(format)
-    named = list(model.named_modules(remove_duplicate=False))
-    patterns = [skip] if isinstance(skip, str) else skip
-    chosen = {
-        name: module
-        for name, module in named
-        if type(module) in (nn.Linear, Conv1D) and not any(matches(name, pattern) for pattern in patterns)
-    }
-    kept = {id(p) for name, module in named if name not in chosen for p in module.parameters(recurse=False)}
-    packed: dict[int, Packed | None] = {}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    patterns, importance = [skip] if isinstance(skip, str) else list(skip), importance or {}
+    _check_names(modules, patterns, importance)
+    chosen = _chosen(modules, patterns)
+    packer = _Packer(fmt, str(device), _importance_by_weights(modules, importance))
+    outputs = {part.get_output_embeddings() for part in model.modules() if isinstance(part, PreTrainedModel)}
+    layers: dict[nn.Module, nn.Module] = {}
     for name, module in chosen.items():
-        if id(module.weight) not in kept and id(module.weight) not in packed:
-            packed[id(module.weight)] = _packed(name, module, fmt, (importance or {}).get(name), device)
-    layers = {
-        module: Linear(p, module.bias).train(module.training)
-        for module in chosen.values()
-        if (p := packed.get(id(module.weight)))
-    }
+        if module in layers:
+            continue
+        kind = OutputLayer if module in outputs else Linear
+        if layer := packer.experts(name, module) if holds_experts(module) else packer.linear(name, module, kind):
+            layers[module] = layer.train(module.training)
+    for note in packer.notes:
+        warnings.warn(note, stacklevel=2)
     for name, module in chosen.items():
         if name and module in layers:
             model.set_submodule(name, layers[module])
-    forbid_save_pretrained(model)
     return layers.get(model, model)
 
 
-def _packed(name: str, module: Any, wish: Format, importance: Tensor | None, device: Any) -> Packed | None:
-    weight = module.weight.detach().t() if isinstance(module, Conv1D) else module.weight.detach()
-    if weight.is_meta:
-        raise Error(f"layer {name} is on the meta device, and has no weights")
-    fmt = substitute(wish, weight.shape[1]) if weight.shape[1] % wish.block else wish
-    if fmt is not wish:
+def _weights_of(name: str, module: Any) -> dict[str, Tensor]:
+    """The weights that could be packed in a module, under the names by which the user knows them."""
+    if holds_experts(module):
+        return dict(module.named_parameters(prefix=name, recurse=False))
+    return {name: module.weight} if isinstance(module, nn.Linear | Conv1D) else {}
+
+
+def _check_names(modules: Mapping[str, nn.Module], patterns: list[str], importance: Iterable[str]) -> None:
+    weights = [key for name, module in modules.items() for key in _weights_of(name, module)]
+    names = [*modules, *weights]
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise Error(f"skip takes the names of layers, not {type(pattern).__name__}")
+        if not any(matches(name, pattern) for name in names):
+            endings = {name.split(".", parts)[-1] for name in names for parts in range(name.count(".") + 1)}
+            raise Error(f"{pattern!r} in skip matches no layer{_nearest(pattern, endings)}")
+    for key in importance:
+        if key not in weights:
+            raise Error(f"{key!r} in importance names no layer that can be quantized{_nearest(str(key), weights)}")
+
+
+def _nearest(wrong: str, names: Iterable[str]) -> str:
+    close = difflib.get_close_matches(wrong, [name for name in names if name], n=1, cutoff=0)
+    return f"; the nearest name is {close[0]!r}" if close else ""
+
+
+def _chosen(modules: Mapping[str, nn.Module], patterns: list[str]) -> dict[str, nn.Module]:
+    adapters = tuple(
+        f"{name}.{part}.".removeprefix(".")
+        for name, module in modules.items()
+        for part in getattr(type(module), "adapter_layer_names", ())  # PEFT's layers list their own parts
+    )
+    wanted = {
+        name: module
+        for name, module in modules.items()
+        if (type(module) in (nn.Linear, Conv1D) or holds_experts(module))
+        and not name.startswith(adapters)
+        and not any(matches(key, pattern) for key in _weights_of(name, module) for pattern in patterns)
+    }
+    kept = {id(p) for name, module in modules.items() if name not in wanted for p in module.parameters(recurse=False)}
+    return {
+        name: module for name, module in wanted.items() if kept.isdisjoint(map(id, _weights_of(name, module).values()))
+    }
+
+
+def _importance_by_weights(modules: Mapping[str, nn.Module], importance: Mapping[str, Tensor]) -> dict[int, Tensor]:
+    """By the `id` of the weights. Those that serve under several names get the sum."""
+    sums: dict[int, Tensor] = {}
+    for name, module in modules.items():
+        for key, weights in _weights_of(name, module).items():
+            if key in importance:
+                sums[id(weights)] = torch.as_tensor(importance[key]).detach().float().cpu() + sums.get(id(weights), 0)
+    return sums
+
+
+class _Packer:
+    """Makes packed layers, and gathers warnings about those that it cannot make as wished."""
+
+    def __init__(self, wish: Format, device: str, importance: Mapping[int, Tensor]) -> None:
+        self.wish, self.device, self.importance = wish, device, importance
+        self.notes: dict[str, None] = {}  # a set that keeps its order
+        self._done: dict[int, Packed] = {}
+
+    def linear(self, name: str, module: Any, kind: type[Linear]) -> Linear | None:
+        key, is_conv1d = id(module.weight), isinstance(module, Conv1D)
+        weights = module.weight.t() if is_conv1d else module.weight
+        if not weights.numel() or not (fmt := self._format_for(weights)):
+            return None
+        if key not in self._done:
+            self._done[key] = self._pack(name, fmt, weights, self.importance.get(key))
+        return kind(self._done[key], module.bias, stands_for_conv1d=is_conv1d)
+
+    def experts(self, name: str, module: Any) -> Experts | None:
+        if not (activation := activation_of(module)):
+            self.notes[f"{type(module).__name__} does not compute what qgen's Experts does, and stays dense"] = None
+            return None
+        stacks = module.gate_up_proj, module.down_proj
+        gate_up, down = (stack.mT if module.is_transposed else stack for stack in stacks)
+        inner_format, outer_format = self._format_for(gate_up), self._format_for(down)
+        if not inner_format or not outer_format:
+            return None
+        given = (self.importance.get(id(stack)) for stack in stacks)
+        inner, outer = (values if values is None else torch.atleast_1d(values).unsqueeze(-2) for values in given)
+        gate, up = (self._pack(f"{name}.gate_up_proj", inner_format, half, inner) for half in gate_up.chunk(2, dim=1))
+        return Experts(gate, up, self._pack(f"{name}.down_proj", outer_format, down, outer), activation)
+
+    def _format_for(self, weights: Tensor) -> Format | None:
+        columns = weights.shape[-1]
+        if not columns % self.wish.block:
+            return self.wish
+        fmt = substitute(self.wish, columns)
         outcome = f"get {fmt.name}" if fmt else "stay as they are"
-        warnings.warn(f"layers of {weight.shape[1]} columns do not fit {wish.name}, and {outcome}", stacklevel=3)
-    if not fmt or not weight.numel():
-        return None
-    columns = None if importance is None else importance.detach().float().cpu().numpy()
-    slab = Slab(name, weight.float().cpu().numpy(), columns, fmt)
-    (converted,) = [convert(slab)] if str(device) == "cpu" else on_gpu([slab], str(device))
-    return Packed(fmt, converted.packed, weight.device, weight.dtype)
+        self.notes[f"layers of {columns} columns do not fit {self.wish.name}, and {outcome}"] = None
+        return fmt
+
+    def _pack(self, name: str, fmt: Format, weights: Tensor, importance: Tensor | None) -> Packed:
+        if weights.is_meta:
+            raise Error(f"layer {name} is on the meta device, and has no weights")
+        slabs = self._slabs(name, fmt, weights.detach(), importance)
+        converted = map(convert, slabs) if self.device == "cpu" else on_gpu(slabs, self.device)
+        packed = np.concatenate([slab.packed for slab in converted]).reshape(*weights.shape[:-1], -1)
+        return Packed(fmt, packed, weights.device, weights.dtype)
+
+    def _slabs(self, name: str, fmt: Format, weights: Tensor, importance: Tensor | None) -> Iterator[Slab]:
+        """Runs of rows, so that no layer is ever copied whole."""
+        *experts, rows, columns = weights.shape
+        try:
+            spread = None if importance is None else np.broadcast_to(importance.numpy(), weights.shape)
+        except ValueError:
+            raise Error(f"the importance of {name} needs one value for each of {columns} columns") from None
+        step = math.ceil((CPU_WEIGHTS if self.device == "cpu" else GPU_WEIGHTS) / columns)
+        for expert in np.ndindex(*experts):
+            for first in range(0, rows, step):
+                place = (*expert, slice(first, first + step))
+                yield Slab(name, weights[place].float().cpu().numpy(), None if spread is None else spread[place], fmt)

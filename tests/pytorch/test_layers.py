@@ -9,6 +9,7 @@ from torch import nn
 
 import qgen
 from qgen.torch import Embedding, Experts, Linear, Packed, quantize_model
+from qgen.torch.layers import GatedMlp
 
 
 def packed(fmt, *shape, seed=0):
@@ -160,3 +161,39 @@ def test_a_refusal_names_the_layer_and_leaves_the_model_whole():
         quantize_model(model, "Q4_0")
     assert type(model[0]) is nn.Linear
     assert type(quantize_model(model[0], "Q4_0")) is Linear
+
+
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_hooks_on_a_fused_layer_are_called(kind, is_global):
+    mlp, seen = GatedMlp(*(Linear(packed("Q8_0", 32, 32, seed=seed)) for seed in range(3)), "silu"), []
+    exact = mlp(x := torch.randn(2, 32, requires_grad=True))
+    owner, name = (nn.modules.module, f"module_{kind}") if is_global else (mlp.gate_proj, kind)
+    with getattr(owner, f"register_{name}_hook")(lambda layer, *_: seen.append(layer)):
+        (y := mlp(x)).sum().backward()
+    assert seen.count(mlp.gate_proj) == 1
+    assert_near(y, exact, 1e-6)
+
+
+def test_an_unwatched_block_compiles_to_one_gated_product_and_a_replaced_forward_is_called():
+    mlp, graphs = GatedMlp(*(Linear(packed("Q8_0", 32, 32, seed=seed)) for seed in range(3)), "silu"), []
+    x = torch.randn(2, 32)
+    assert torch.compile(mlp, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)(x).any()
+    assert "qgen.gated" in graphs[0]
+    mlp.up_proj.forward = torch.zeros_like
+    assert not mlp(x).any()
+
+
+def test_no_change_to_a_packed_weight_is_lost_in_silence():
+    layer = Linear(packed("Q8_0", 8, 32))
+    assert torch.equal(layer.weight[[5, -1]], layer.packed.dequantize()[[5, -1]])
+    for change in [
+        lambda: setattr(layer.weight, "data", torch.zeros(8, 32)),
+        lambda: setattr(layer.weight, "requires_grad", True),
+        lambda: layer.weight.requires_grad_(),
+        lambda: layer.weight[3].zero_(),
+        lambda: layer.weight.data.zero_(),
+        lambda: layer.weight.__setitem__([3], 0),
+    ]:
+        with pytest.raises(qgen.Error, match="packed"):
+            change()

@@ -1,0 +1,135 @@
+"""Makes PEFT treat packed layers as it treats the dense ones that they stand for, so that adapters fit both."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from transformers import PreTrainedModel
+
+from qgen.codegen.errors import Error
+from qgen.torch.layers import Embedding, Experts, Linear, LowRank
+from qgen.torch.packed import Packed, packed_in
+from qgen.torch.patching import Method, around
+
+# ---- Adding an adapter
+
+
+@around("peft.tuners.tuners_utils.BaseTuner.inject_adapter")
+def _inject_adapter(inject: Method, tuner: object, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    with _named_weights(model), ExitStack() as restore:
+        for part in model.modules():
+            if isinstance(part, PreTrainedModel) and packed_in(part):
+                _follow_upcast(part)
+                _declare_tie(part, restore)
+        return inject(tuner, model, *args, **kwargs)
+
+
+def _dense_names(model: nn.Module) -> Iterator[tuple[nn.Module, str, Packed]]:
+    """Each packed layer, with the name of each parameter that it stands for."""
+    for layer in model.modules():
+        if isinstance(layer, Experts):
+            yield from ((layer, "gate_up_proj", layer.up), (layer, "down_proj", layer.down))
+        elif isinstance(layer, Linear | Embedding):
+            yield layer, "weight", layer.packed
+
+
+@contextmanager
+def _named_weights(model: nn.Module) -> Iterator[None]:
+    """PEFT finds its targets by the names of parameters, so while it looks, each layer has empty ones."""
+    for layer, name, packed in _dense_names(model):
+        layer._parameters[name] = nn.Parameter(torch.empty_like(packed.like), requires_grad=False)
+    try:
+        yield
+    finally:
+        for layer, name, _ in _dense_names(model):  # PEFT may have copied layers meanwhile
+            layer._parameters.pop(name, None)
+
+
+def _follow_upcast(model: nn.Module) -> None:
+    """`prepare_model_for_kbit_training` casts only parameters, and the new layers must have their dtype."""
+    if {parameter.dtype for parameter in model.parameters() if parameter.numel()} == {torch.float32}:
+        for packed in packed_in(model):
+            packed.float()
+
+
+def _declare_tie(model: Any, restore: ExitStack) -> None:
+    """A model whose output layer shares the packed embedding calls itself untied, lest transformers tie it again."""
+    output = model.get_output_embeddings()
+    shared = packed_in(output) if isinstance(output, nn.Module) else set()
+    if any(isinstance(layer, Embedding) and layer.packed in shared for layer in model.modules()):
+        restore.callback(setattr, model.config, "tie_word_embeddings", model.config.tie_word_embeddings)
+        model.config.tie_word_embeddings = True
+
+
+# ---- Modules that train in full
+
+
+@around("peft.utils.other.ModulesToSaveWrapper.update")
+def _copy_module_to_save(copy: Method, wrapper: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+    """The adapter's copy of the module is the one that trains, so it is made dense."""
+    if any(isinstance(layer, Experts) for layer in wrapper.original_module.modules()):
+        raise Error("packed experts cannot be among the modules_to_save; give them a LoRA adapter, or leave them dense")
+    copy(wrapper, adapter_name, *args, **kwargs)
+    for name, layer in list(wrapper.modules_to_save.named_modules(remove_duplicate=False)):
+        if isinstance(layer, Linear | Embedding):
+            wrapper.modules_to_save.set_submodule(name, layer.dense())
+
+
+def _keep_experts_unwrapped(parent: nn.Module, name: str, child: nn.Module | None) -> nn.Module | None:
+    """In modules_to_save "gate" means the router, but it also matches a part of `Experts` that dense models lack."""
+    original = getattr(child, "original_module", None) if isinstance(parent, Experts) else None
+    return original if isinstance(original, Packed) else None
+
+
+register_module_module_registration_hook(_keep_experts_unwrapped)
+
+
+# ---- LoRA on a parameter, which is how PEFT adapts experts
+
+
+@around("peft.tuners.lora.layer.ParamWrapper.update_layer")
+def _add_lora_to_parameter(add: Method, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(wrapper.get_base_layer(), Linear | Embedding) and wrapper.parameter_name == "weight":
+        raise Error("a packed layer's weight cannot be among the target_parameters; name the layer in target_modules")
+    return add(wrapper, *args, **kwargs)
+
+
+@around("peft.tuners.lora.layer.ParamWrapper._activate_lora")
+def _activate_lora(activate: Method, wrapper: Any, active_adapters: list[str]) -> Any:
+    """PEFT would add the adapter to the weights. Packed experts add its product to theirs."""
+    experts = wrapper.get_base_layer()
+    if not isinstance(experts, Experts):
+        return activate(wrapper, active_adapters)
+    updates = [
+        LowRank(wrapper.parameter_name, wrapper.lora_A[name].weight, wrapper.lora_B[name].weight, wrapper.scaling[name])
+        for name in active_adapters
+        if name in wrapper.lora_A
+    ]
+    return _updated(experts, updates)
+
+
+@contextmanager
+def _updated(experts: Experts, updates: list[LowRank]) -> Iterator[None]:
+    before = experts.updates
+    experts.updates = (*before, *updates)
+    try:
+        yield
+    finally:
+        experts.updates = before
+
+
+# ---- Merging
+
+
+@around("peft.tuners.tuners_utils.BaseTuner.merge_adapter")
+@around("peft.tuners.tuners_utils.BaseTuner.merge_and_unload")
+def _merge(merge: Method, tuner: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Refuses first, or the dense layers ahead of the first packed one would already have lost their adapters."""
+    for name, module in tuner.named_modules():
+        if name.endswith(".base_layer") and isinstance(module, Linear | Embedding | Experts):
+            layer = name.removesuffix(".base_layer")
+            raise Error(f"an adapter cannot be merged into {layer}, which is packed; merge it into the dense model")
+    return merge(tuner, *args, **kwargs)
