@@ -27,6 +27,13 @@ def _inject_adapter(inject: Method, tuner: object, model: nn.Module, *args: Any,
         return inject(tuner, model, *args, **kwargs)
 
 
+@around("peft.peft_model.PeftModel._setup_prompt_encoder")
+def _add_prompt(add: Method, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """PEFT takes the first parameter with a row for each token to be the embedding."""
+    with _named_weights(model):
+        return add(model, *args, **kwargs)
+
+
 def _dense_names(model: nn.Module) -> Iterator[tuple[nn.Module, str, Packed]]:
     """Each packed layer, with the name of each parameter that it stands for."""
     for layer in model.modules():
@@ -40,7 +47,7 @@ def _dense_names(model: nn.Module) -> Iterator[tuple[nn.Module, str, Packed]]:
 def _named_weights(model: nn.Module) -> Iterator[None]:
     """PEFT finds its targets by the names of parameters, so while it looks, each layer has empty ones."""
     for layer, name, packed in _dense_names(model):
-        layer._parameters[name] = nn.Parameter(torch.empty_like(packed.like), requires_grad=False)
+        layer._parameters[name] = nn.Parameter(packed.like.new_empty(packed.shape[0], 0), requires_grad=False)
     try:
         yield
     finally:
@@ -68,14 +75,16 @@ def _declare_tie(model: Any, restore: ExitStack) -> None:
 
 
 @around("peft.utils.other.ModulesToSaveWrapper.update")
-def _copy_module_to_save(copy: Method, wrapper: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
-    """The adapter's copy of the module is the one that trains, so it is made dense."""
-    if any(isinstance(layer, Experts) for layer in wrapper.original_module.modules()):
-        raise Error("packed experts cannot be among the modules_to_save; give them a LoRA adapter, or leave them dense")
-    copy(wrapper, adapter_name, *args, **kwargs)
-    for name, layer in list(wrapper.modules_to_save.named_modules(remove_duplicate=False)):
-        if isinstance(layer, Linear | Embedding):
-            wrapper.modules_to_save.set_submodule(name, layer.dense())
+@around("peft.tuners.ln_tuning.layer.LNTuningLayer.update_layer")
+def _copy_for_training(copy: Method, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    """These wrappers train a copy of their module, so that copy is made dense."""
+    if any(isinstance(layer, Experts) for layer in wrapper.modules()):
+        raise Error("packed experts cannot be trained in full; give them a LoRA adapter, or leave them dense")
+    copy(wrapper, *args, **kwargs)
+    for copies in map(wrapper.get_submodule, wrapper.adapter_layer_names):
+        for name, layer in list(copies.named_modules(remove_duplicate=False)):
+            if isinstance(layer, Linear | Embedding):
+                copies.set_submodule(name, layer.dense())
 
 
 def _keep_experts_unwrapped(parent: nn.Module, name: str, child: nn.Module | None) -> nn.Module | None:

@@ -111,6 +111,23 @@ def test_an_adapter_acts_and_trains_as_on_the_dense_model(kind, settings, file_o
     assert len(list(model.unload().parameters())) == parameters
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, prompt_tuning_init="SAMPLE_VOCAB"),
+        peft.LNTuningConfig(target_modules=["q_proj"]),
+        lora(layer_replication=[[0, 1], [0, 1]]),
+    ],
+    ids=["prompt", "copies", "replicas"],
+)
+def test_other_methods_train_what_they_train_on_the_dense_model(config, file_of):
+    path = file_of("tied")
+    model, dense = (peft.get_peft_model(m, copy.deepcopy(config)) for m in (load_model(path, "cpu"), dense_model(path)))
+    model(input_ids=IDS, labels=IDS, use_cache=False).loss.backward()
+    assert [name for name, p in model.named_parameters() if p.grad is not None] == list(trainable(dense))
+    assert all(parameter.numel() for parameter in model.parameters())
+
+
 def test_a_second_adapter_gets_a_head_of_its_own(file_of):
     model = peft.get_peft_model(load_model(file_of("tied"), "cpu"), lora(modules_to_save=["lm_head"]))
     model.add_adapter("second", lora(modules_to_save=["lm_head"]))
@@ -185,7 +202,7 @@ def test_a_trainer_with_gradient_checkpointing_resumes_where_it_was(kind, reentr
 @pytest.mark.parametrize(
     ("kind", "settings", "cause"),
     [
-        ("experts", {"modules_to_save": ["experts"]}, "packed experts cannot be among"),
+        ("experts", {"modules_to_save": ["experts"]}, "packed experts cannot be trained"),
         ("untied", {"target_parameters": ["k_proj.weight"]}, "name the layer in target_modules"),
         ("untied", {"use_dora": True}, "has no values"),
     ],
