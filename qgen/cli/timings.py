@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -42,6 +42,8 @@ def read_peers(path: Path) -> dict[Case, float]:
     """The best time in the file for each case."""
     best: dict[Case, float] = {}
     for line, row in _rows(path):
+        if not row["format"] or not row["format"].isprintable():
+            raise Error(f"{path}:{line}: format is {row['format']!r:.40}, and not the name of a format")
         case = Case(row["format"].upper(), *(_whole(path, line, name, row[name]) for name in Case._fields[1:]))
         us = _number(row["us"])
         if not 0 < us < math.inf:
@@ -52,14 +54,23 @@ def read_peers(path: Path) -> dict[Case, float]:
     return best
 
 
-def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row below the heading, with its line. Titles, empty rows and comments are passed over."""
-    reader = csv.reader(io.StringIO(read_text(path)), delimiter="\t", skipinitialspace=True)
+def _rows(path: Path) -> list[tuple[int, dict[str, str]]]:
+    """The separator is the one under which the file has a heading."""
+    text = read_text(path)
+    for separator in "\t,;":
+        if (rows := _rows_below_heading(path, text, separator)) is not None:
+            return rows
+    raise Error(f"{path} is no table of times: it needs a heading with the columns {', '.join(_COLUMNS)}")
+
+
+def _rows_below_heading(path: Path, text: str, separator: str) -> list[tuple[int, dict[str, str]]] | None:
+    """Each row with its line, or None without a heading. Titles, empty rows and comments are passed over."""
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
         lines = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except csv.Error as error:
         raise Error(f"{path}:{reader.line_num}: {error}") from None
-    heading: list[str] = []
+    heading, rows = list[str](), []
     for line, cells in lines:
         names = ["_".join(re.findall(r"[^\W_]+", cell.lower())) for cell in cells]
         if set(_COLUMNS[1:]) <= set(names):
@@ -67,9 +78,10 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
                 raise Error(f"{path}:{line}: two columns are called {twice[0]}")
             heading = names
         elif heading and any(cells) and not cells[0].startswith("#"):
-            yield line, dict(zip_longest(heading, cells, fillvalue=""))
-    if not heading:
-        raise Error(f"{path} is no table of times: it needs the tab-separated columns {', '.join(_COLUMNS)}")
+            if separator != "\t" and any(cells[len(heading) :]):  # as when a decimal comma splits a time
+                raise Error(f"{path}:{line}: the row has more cells than the heading")
+            rows.append((line, dict(zip_longest(heading, cells, fillvalue=""))))
+    return rows if heading else None
 
 
 def _whole(path: Path, line: int, name: str, cell: str) -> int:

@@ -141,6 +141,8 @@ TIMES = "peer\tformat\trows\tcolumns\texperts\ttop_k\ttokens\tus\nx\tQ4_K\t16\t2
     "text",
     [
         TIMES.upper(),
+        TIMES.replace("\t", ","),
+        TIMES.replace("\t", ";"),
         TIMES.replace("\t", " \t ").replace("top_k", "Top K"),
         "\ufeffMy times\r\n\r\n" + TIMES.replace("\n", "\t\r\n\t\t\r\n"),
         TIMES.replace("256", "256.0") + "# measured again\n" + TIMES.replace("2.5", "3"),
@@ -151,10 +153,10 @@ def test_a_table_of_times_as_people_save_it(tmp_path, text):
     assert read_peers(tmp_path / "t.tsv") == {Case("Q4_K", 16, 256, 0, 0, 1): 2.5}
 
 
-@pytest.mark.parametrize(("old", "new"), [("2.5", "2,5"), ("2.5", "-1"), ("256", "1.000"), ("256", "")])
+@pytest.mark.parametrize(("old", "new"), [("2.5", "2,5"), ("2.5", "-1"), ("256", "1.000"), ("256", ""), ("Q4_K", "")])
 def test_a_bad_cell_is_named(tmp_path, old, new):
     (tmp_path / "t.tsv").write_text(TIMES.replace(old, new))
-    with pytest.raises(qgen.Error, match=f"t.tsv:2: (us|columns) is '{new}'"):
+    with pytest.raises(qgen.Error, match=f"t.tsv:2: (us|columns|format) is '{new}'"):
         read_peers(tmp_path / "t.tsv")
 
 
