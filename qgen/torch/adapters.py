@@ -1,15 +1,17 @@
 """Makes PEFT treat packed layers as it treats the dense ones that they stand for, so that adapters fit both."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from qgen.codegen.errors import Error
+from qgen.torch.identity import format_of
 from qgen.torch.layers import Embedding, Experts, Linear, LowRank
 from qgen.torch.packed import Packed, packed_in
 from qgen.torch.patching import Method, around
@@ -84,7 +86,27 @@ def _copy_for_training(copy: Method, wrapper: Any, *args: Any, **kwargs: Any) ->
     for copies in map(wrapper.get_submodule, wrapper.adapter_layer_names):
         for name, layer in list(copies.named_modules(remove_duplicate=False)):
             if isinstance(layer, Linear | Embedding):
-                copies.set_submodule(name, layer.dense())
+                copies.set_submodule(name, dense := layer.dense())
+                dense.register_load_state_dict_pre_hook(_decode_stored_copy)  # type: ignore[no-untyped-call]
+
+
+def _decode_stored_copy(layer: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """A state dict may hold an adapter's copy of a layer packed. That is decoded, to fit the dense copy."""
+    if f"{prefix}packed.data" in state and f"{prefix}packed.format" in state:
+        fmt = format_of(state.pop(f"{prefix}packed.format"))
+        weights = Packed(fmt, state.pop(f"{prefix}packed.data")).dequantize()
+        is_transposed = isinstance(layer, Conv1D) or getattr(layer, "stands_for_conv1d", False)
+        state[f"{prefix}weight"] = weights.T if is_transposed else weights
+
+
+@around("peft.peft_model.set_peft_model_state_dict")
+def _load_adapter(load: Method, model: nn.Module, state: Mapping[str, Tensor], *args: Any, **kwargs: Any) -> Any:
+    """PEFT looks a copy's weights up in the adapter's file before the copy's own hook could decode them."""
+    decoded = dict(state)
+    for name, layer in model.named_modules():
+        if ".original_module" in name and isinstance(layer, Linear | Embedding):
+            _decode_stored_copy(layer, decoded, f"{name.replace('.original_module', '')}.")
+    return load(model, decoded, *args, **kwargs)
 
 
 def _keep_experts_unwrapped(parent: nn.Module, name: str, child: nn.Module | None) -> nn.Module | None:
@@ -93,7 +115,7 @@ def _keep_experts_unwrapped(parent: nn.Module, name: str, child: nn.Module | Non
     return original if isinstance(original, Packed) else None
 
 
-register_module_module_registration_hook(_keep_experts_unwrapped)
+register_module_module_registration_hook(_keep_experts_unwrapped)  # type: ignore[arg-type]
 
 
 # ---- LoRA on a parameter, which is how PEFT adapts experts

@@ -25,7 +25,10 @@ _waiting: list[_Patch] = []
 
 
 def around(path: str) -> Callable[[Method], Method]:
-    """Makes a function the wrapper of "module.Class.method". It gets the original method, then that one's arguments."""
+    """Makes a function the wrapper of "module.Class.method", or of "package.module.function".
+
+    The wrapper is called with the original, and then with the original's arguments.
+    """
 
     def register(wrapper: Method) -> Method:
         module, owner, method = path.rsplit(".", 2)

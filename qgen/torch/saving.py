@@ -1,6 +1,6 @@
 """Keeps packed layers out of checkpoints, since `from_pretrained` would put random weights in their place."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
@@ -11,8 +11,13 @@ from qgen.torch.patching import Method, around
 
 def _refuse_if_packed(*parts: object) -> None:
     if any(isinstance(part, nn.Module) and packed_in(part) for part in parts):
-        advice = "save the model's state_dict(), or only its PEFT adapter, or write a GGUF file with `qgen quantize`"
-        raise Error(f"from_pretrained could not read packed layers back; {advice}")
+        _refuse()
+
+
+def _refuse(*_: object, **__: object) -> NoReturn:
+    """A pickled model may hold this function, by its name, as its `save_pretrained`."""
+    advice = "save the model's state_dict(), or only its PEFT adapter, or write a GGUF file with `qgen quantize`"
+    raise Error(f"from_pretrained could not read packed layers back; {advice}")
 
 
 @around("transformers.modeling_utils.PreTrainedModel.save_pretrained")

@@ -47,7 +47,7 @@ class StandIn(Tensor):
             raise Error("packed weights cannot be changed or trained; train an adapter, or leave the layer dense")
         super().__setattr__(name, value)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         self.requires_grad = requires_grad
         return self
 

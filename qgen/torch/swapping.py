@@ -140,7 +140,7 @@ class _Packer:
         if not inner_format or not outer_format:
             return None
         given = (self.importance.get(id(stack)) for stack in stacks)
-        inner, outer = (values if values is None else torch.atleast_1d(values).unsqueeze(-2) for values in given)
+        inner, outer = (values[:, None] if values is not None and values.ndim == 2 else values for values in given)
         gate, up = (self._pack(f"{name}.gate_up_proj", inner_format, half, inner) for half in gate_up.chunk(2, dim=1))
         return Experts(gate, up, self._pack(f"{name}.down_proj", outer_format, down, outer), activation)
 

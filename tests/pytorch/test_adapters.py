@@ -5,6 +5,7 @@ from functools import cache
 
 import gguf
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from models import changed_model, tiny_model
@@ -134,6 +135,20 @@ def test_a_second_adapter_gets_a_head_of_its_own(file_of):
     for active in ("default", "second"):
         model.set_adapter(active)
         assert [name.split(".")[-2] for name in trainable(model) if "lm_head" in name] == [active]
+
+
+def test_an_adapter_whose_file_holds_a_packed_head_loads(file_of, tmp_path):
+    base = load_model(file_of("untied"), "cpu")
+    other = base.model.embed_tokens.packed
+    peft.get_peft_model(base, lora(modules_to_save=["lm_head"])).save_pretrained(tmp_path)
+    state = safetensors.torch.load_file(file := tmp_path / "adapter_model.safetensors")
+    del state["base_model.model.lm_head.weight"]
+    safetensors.torch.save_file(state | other.state_dict(prefix="base_model.model.lm_head.packed."), file)
+    model = peft.PeftModel.from_pretrained(load_model(file_of("untied"), "cpu"), tmp_path)
+    assert torch.equal(model.lm_head.weight, other.dequantize())
+    original = model.lm_head.original_module
+    model.lm_head.modules_to_save.default.load_state_dict(original.state_dict())
+    assert torch.equal(model.lm_head.weight, original.packed.dequantize())
 
 
 def test_a_classification_head_trains():
