@@ -48,7 +48,7 @@ def _config(architecture: Architecture, settings: dict[str, Any], keys: Metadata
 
 def _refuse_what_no_architecture_has(file: GgufFile, architecture: Architecture, keys: Metadata) -> None:
     """llama.cpp reads these keys whatever the architecture is, and they would change the result."""
-    if not architecture.experts and keys.get("expert_count", int):
+    if not architecture.experts and keys.value("expert_count", 0):
         raise Error(f"{keys.path} has the architecture {architecture.name!r} with experts, which qgen does not load")
     if not 0 < keys.value("block_count", 0) <= len(file):
         raise Error(f"{keys.path} is damaged: its number of layers does not fit its {len(file)} tensors")

@@ -5,6 +5,8 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType, quantize
 from models import changed_model, english, llama_cpp, real_model, tiny_model, write_keys
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 import qgen
 from qgen.models.architectures import ARCHITECTURES
@@ -203,6 +205,12 @@ def test_a_model_stops_at_every_stop_token_and_never_writes_a_suppressed_one(lla
     assert load_model(suppressing, "cpu").generate(IDS, max_new_tokens=1)[0, -1] == second
 
 
+def test_a_model_that_is_not_quantized_can_be_saved(tmp_path):
+    tiny_model(path := tmp_path / "m.gguf", "llama", num_hidden_layers=1, tie_word_embeddings=True, mlp_bias=True)
+    (model := load_model(path, "cpu")).save_pretrained(tmp_path / "saved")
+    assert_same_logits(AutoModelForCausalLM.from_pretrained(tmp_path / "saved"), model)
+
+
 def test_a_model_without_a_tokenizer_loads(llama, tmp_path):
     file = qgen.read_gguf(llama)
     keys = {key: value for key, value in file.metadata.items() if not key.startswith("tokenizer") or "_id" in key}
@@ -224,5 +232,9 @@ def test_a_dense_output_layer_gives_float32_logits_and_trains(is_tied, tmp_path,
 def test_bfloat16_keeps_a_real_models_predictions(place):
     path = real_model("distilbert/distilgpt2")
     ids = load_tokenizer(path)(english(500), return_tensors="pt").input_ids
-    exact, logs = (logits(load_model(path, place, dtype), ids).log_softmax(-1) for dtype in ("float32", "bfloat16"))
+    reference, model = (load_model(path, place, dtype) for dtype in ("float32", "bfloat16"))
+    for layer in model.modules():
+        if isinstance(layer, Conv1D):  # some CPUs multiply bfloat16 far faster with the same values in this order
+            layer.weight.data = layer.weight.data.t().contiguous().t()
+    exact, logs = (logits(each, ids).log_softmax(-1) for each in (reference, model))
     assert (exact.exp() * (exact - logs)).sum(-1).mean() < 0.002
