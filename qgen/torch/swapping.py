@@ -17,6 +17,7 @@ from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, load_format
 from qgen.runtime.convert.recipe import matches, substitute
 from qgen.runtime.convert.slabs import CPU_WEIGHTS, GPU_WEIGHTS, Slab, convert, on_gpu
+from qgen.torch.dense_output import DenseOutputLayer
 from qgen.torch.layers import Experts, Linear, OutputLayer
 from qgen.torch.mixtures import activation_of, holds_experts
 from qgen.torch.packed import Packed
@@ -93,7 +94,7 @@ def _chosen(modules: Mapping[str, nn.Module], patterns: list[str]) -> dict[str, 
     wanted = {
         name: module
         for name, module in modules.items()
-        if (type(module) in (nn.Linear, Conv1D) or holds_experts(module))
+        if (type(module) in (nn.Linear, Conv1D, DenseOutputLayer) or holds_experts(module))
         and not name.startswith(adapters)
         and not any(matches(key, pattern) for key in _weights_of(name, module) for pattern in patterns)
     }

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 import qgen
 from qgen.models.architectures import ARCHITECTURES
-from qgen.torch import Experts, Linear, load_model, load_tokenizer
+from qgen.torch import Experts, Linear, load_model, load_tokenizer, quantize_model
 
 IDS = torch.arange(3, 300, 7)[None]
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 24}
@@ -203,6 +203,11 @@ def test_a_model_stops_at_every_stop_token_and_never_writes_a_suppressed_one(lla
     assert load_model(stopping, "cpu").generate(IDS, max_new_tokens=4)[0, IDS.shape[1] :].tolist() == [best]
     suppressing = changed_model(llama, {"tokenizer.ggml.suppress_tokens": [best, 999]})
     assert load_model(suppressing, "cpu").generate(IDS, max_new_tokens=1)[0, -1] == second
+
+
+def test_a_dense_output_layer_can_still_be_quantized(llama):
+    model = quantize_model(load_model(llama, "cpu"), "Q8_0", skip=["*layers*"])
+    assert isinstance(model.lm_head, Linear)
 
 
 def test_a_model_that_is_not_quantized_can_be_saved(tmp_path):
