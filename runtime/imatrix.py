@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType, Keys
 
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
-from qgen.runtime.gguf_file import Tensor, read_gguf
+from qgen.runtime.gguf_file import GgufFile, Tensor, read_gguf
 from qgen.runtime.gguf_header import starts_as_gguf
 from qgen.runtime.gguf_writer import Entry, encoded, write_gguf
 
@@ -37,6 +37,23 @@ def importance_of(tensor: Tensor, imatrix: Imatrix) -> Array | None:
         cause = f"it has {values.size} values for {tensor.name}, which needs {matrices * columns}"
         raise Error(f"the importance matrix is another model's: {cause}")
     return values.reshape(matrices, columns)
+
+
+def estimated_for_output(model: GgufFile) -> Imatrix:
+    """The importance for the output layer, or a tied embedding, as far as the norm before it tells.
+
+    That norm's gains and biases scale the layer's inputs, and in some models a few of them dwarf the rest.
+    """
+    output = model.get("output.weight") or model.get("token_embd.weight")
+    gains, biases = model.get("output_norm.weight"), model.get("output_norm.bias")
+    parts = [part for part in (gains, biases) if part]
+    if not output or not gains or len(output.shape) != 2 or any(part.shape != output.shape[1:] for part in parts):
+        return {}
+    squares = np.square([part.dequantize() for part in parts], dtype=np.float64).sum(axis=0)
+    if not np.isfinite(squares).all() or not squares.any():
+        return {}
+    # The median keeps every column in play, since a tied embedding is the model's input too.
+    return {output.name: ((squares + np.median(squares)) / squares.max()).astype(np.float32)}
 
 
 def write_imatrix(path: Path, sums: Mapping[str, tuple[Array, Array]], dataset: str, chunks: int, length: int) -> None:

@@ -29,7 +29,7 @@ def add_conversion_arguments(parser: argparse.ArgumentParser) -> None:
     """The options that `qgen compare` shares."""
     mix_help = "another format, or F16, BF16, F32 or keep, for some tensors, as in ffn_down=F or 'blk.[0-3].*=F'"
     parser.add_argument("--tensor", type=_pair, action="append", default=[], metavar="PATTERN=FORMAT", help=mix_help)
-    parser.add_argument("--pure", action="store_true", help="give no matrix more bits, not even the output layer")
+    parser.add_argument("--pure", action="store_true", help="treat all matrices alike, even the output layer")
     parser.add_argument("--imatrix", type=Path, metavar="FILE", help="an importance matrix from llama.cpp")
     parser.add_argument("--device", type=cpu_or_cuda, default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
 

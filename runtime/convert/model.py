@@ -51,10 +51,7 @@ def convert_model(
 ) -> list[Outcome]:
     """`advance` is told of the weights as they are converted."""
     ids = gguf_formats.type_ids(step.stored for step in steps if isinstance(step.stored, Format))
-    outcomes = [
-        Outcome(step, _entry(step, ids), None if step.target is None else importance_of(step.tensor, imatrix))
-        for step in steps
-    ]
+    outcomes = [Outcome(step, _entry(step, ids), _importance(step, imatrix)) for step in steps]
     size = slabs.CPU_WEIGHTS if device == "cpu" else slabs.GPU_WEIGHTS
     work = (slab for outcome in outcomes for slab in _slabs(outcome, size))
     with closing(slabs.convert_all(work, device)) as converted:
@@ -62,6 +59,12 @@ def convert_model(
         entries = [outcome.entry for outcome in outcomes]
         write_gguf(path, _metadata(model, steps, ids), entries, pieces, model.alignment, overwrite)
     return outcomes
+
+
+def _importance(step: Step, imatrix: Imatrix) -> Array | None:
+    if step.target is None:
+        return None
+    return importance_of(step.tensor, imatrix) if step.tensor.name in imatrix else step.estimate
 
 
 def _entry(step: Step, ids: dict[Format, int]) -> Entry:

@@ -11,8 +11,10 @@ from gguf import GGMLQuantizationType as TypeId
 from qgen.codegen import cases
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, as_built_in, format_names, load_format
+from qgen.codegen.language.expressions import Array
 from qgen.runtime.convert.mixes import raised_formats, weight_matrices
 from qgen.runtime.gguf_file import GgufFile, Tensor
+from qgen.runtime.imatrix import estimated_for_output, importance_of
 
 Target = Format | TypeId | None  # None keeps a tensor as it is
 _PLAIN: dict[str, Target] = {"KEEP": None, **{kind.name: kind for kind in (TypeId.F16, TypeId.BF16, TypeId.F32)}}
@@ -23,6 +25,7 @@ class Step(NamedTuple):
     target: Target
     note: str
     asked: Target  # what the user named for it; the target may have more bits, or a smaller block
+    estimate: Array | None = None  # [1, columns]: its importance, unless an importance matrix has it
 
     @property
     def stored(self) -> Format | int:
@@ -52,7 +55,7 @@ def recipe(
     pure: bool = False,
     has_imatrix: bool = False,
 ) -> list[Step]:
-    """The last pattern that matches decides. Of the other matrices, some get more bits unless `pure` is set."""
+    """The last pattern that matches decides. Unless `pure` is set, the matrices that matter most get more care."""
     default = _meant(default)
     asked = {tensor.name: default for tensor in weight_matrices(model)}
     raised = raised_formats(model, default, has_imatrix) if isinstance(default, Format) and not pure else {}
@@ -65,7 +68,9 @@ def recipe(
             raised.pop(name, None)
     if not asked:
         raise Error(f"{model.paths[0]} has no weight matrix")
-    return [_step(tensor.unscaled, asked.get(name), raised.get(name)) for name, tensor in model.items()]
+    steps = [_step(tensor.unscaled, asked.get(name), raised.get(name)) for name, tensor in model.items()]
+    estimates = {} if pure else estimated_for_output(model)
+    return [step._replace(estimate=importance_of(step.tensor, estimates)) for step in steps]
 
 
 def _meant(target: Target) -> Target:

@@ -251,4 +251,4 @@ def test_llama_cpp_runs_the_result_at_least_as_well_as_its_own(run):
         )
         return float(re.search(r"Mean +KLD: +(\S+)", printed)[1])
 
-    assert 0 < divergence("ours.gguf") <= 1.1 * divergence("theirs.gguf")
+    assert 0 < divergence("ours.gguf") <= 1.03 * divergence("theirs.gguf")

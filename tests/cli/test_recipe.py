@@ -38,6 +38,20 @@ def test_pure_is_an_option(run, tmp_path):
     assert "output.weight Q4_0" in run("quantize", "in.gguf", "out.gguf", "--format", "Q4_0", "--pure")
 
 
+@pytest.mark.parametrize("name", ["output.weight", "token_embd.weight"])
+@pytest.mark.parametrize("large", ["output_norm.weight", "output_norm.bias"])
+def test_the_output_is_most_exact_where_its_norm_makes_the_inputs_large(run, tmp_path, name, large):
+    norm = {"output_norm.weight": np.ones(256, np.float32), large: np.where(np.arange(256) % 64, 1, 17).astype("f4")}
+    write_model(tmp_path / "in.gguf", {name: MATRIX, **norm})
+
+    def error(*options):
+        run("quantize", "in.gguf", "out.gguf", "--format", "Q6_K", "--force", *options)
+        return np.std((qgen.read_gguf("out.gguf")[name].dequantize() - MATRIX)[:, ::64])
+
+    write_imatrix(tmp_path / "flat.gguf", {name: (np.ones((1, 256)), np.ones(1))}, "text", 1, 1)
+    assert error() < 0.5 * min(error("--pure"), error("--imatrix", "flat.gguf"))
+
+
 @pytest.mark.parametrize("has_imatrix", [False, True])
 @pytest.mark.parametrize(("key_heads", "experts", "columns"), [(4, 0, 256), (1, 0, 256), (2, 8, 256), (4, 0, 96)])
 def test_the_choices_are_llama_cpps(tmp_path, key_heads, experts, columns, has_imatrix):
