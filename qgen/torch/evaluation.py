@@ -11,8 +11,10 @@ from transformers.pytorch_utils import Conv1D
 
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
+from qgen.models.architectures import architecture_of
 from qgen.models.configuration import tensor_namer
 from qgen.models.loading import build_model
+from qgen.models.tensors import Tensors
 from qgen.models.tokenizing import build_tokenizer
 from qgen.runtime.gguf_file import GgufFile, read_gguf
 
@@ -66,25 +68,32 @@ class Evaluation:
 
     def _watch(self, model: Any, file: GgufFile) -> None:
         stem_of = tensor_namer(file, model.config.num_hidden_layers)
+        stored = Tensors(file, architecture_of(file), model.config)
 
-        def add(name: str, inputs: list[Tensor]) -> None:
-            """One input for each matrix of the tensor."""
+        def add(name: str, shape: tuple[int, ...], inputs: list[Tensor]) -> None:
+            """One input for each matrix of the tensor. Layers that the file fuses add to the same sums."""
             squares = (
                 torch.stack([x.reshape(-1, x.shape[-1]).double().square().sum(dim=0) for x in inputs]).cpu().numpy()
             )
             counts = torch.tensor([math.prod(x.shape[:-1]) for x in inputs]).numpy()
-            before = self.sums.get(tensor := f"{stem_of(name)}.weight", (0, 0))
+            tensor = stored.take(f"{stem_of(name)}.weight", shape).tensor.name
+            before = self.sums.get(tensor, (0, 0))
             self.sums[tensor] = before[0] + squares, before[1] + counts
 
         def add_experts(name: str, module: Any, hidden: Tensor, ids: Tensor, *_: Tensor) -> None:
             inputs = [hidden[(ids == expert).any(dim=-1)] for expert in range(module.num_experts)]
             halves = [(x @ weights.T).chunk(2, dim=-1) for x, weights in zip(inputs, module.gate_up_proj, strict=True)]
-            add(f"{name}.gate_proj", inputs)
-            add(f"{name}.up_proj", inputs)
-            add(f"{name}.down_proj", [module.act_fn(gate) * up for gate, up in halves])
+            experts, width, inner = module.down_proj.shape
+            add(f"{name}.gate_proj", (experts, inner, width), inputs)
+            add(f"{name}.up_proj", (experts, inner, width), inputs)
+            add(f"{name}.down_proj", (experts, width, inner), [module.act_fn(gate) * up for gate, up in halves])
+
+        def add_linear(name: str, module: Any, hidden: Tensor) -> None:
+            weights = module.weight.T if isinstance(module, Conv1D) else module.weight
+            add(name, tuple(weights.shape), [hidden])
 
         for name, module in model.named_modules():
             if hasattr(module, "gate_up_proj"):
                 module.register_forward_pre_hook(lambda module, inputs, name=name: add_experts(name, module, *inputs))
             elif isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings():
-                module.register_forward_pre_hook(lambda _, inputs, name=name: add(name, [inputs[0]]))
+                module.register_forward_pre_hook(lambda module, inputs, name=name: add_linear(name, module, *inputs))

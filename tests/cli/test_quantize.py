@@ -7,7 +7,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from models import english, llama_cpp, real_model, tiny_model, write_model
+from models import changed_model, english, llama_cpp, real_model, tiny_model, write_model
 from support import MY3, ROOT, assert_same_bits, shared
 
 import qgen
@@ -201,8 +201,13 @@ def test_a_formats_row_does_not_depend_on_the_others(run):
     assert "Q4_K fits the columns of 2 of the 4 matrices" in together
 
 
+def fuse_attention(tensors):
+    tensors["blk.0.attn_qkv.weight"] = np.vstack([tensors.pop(f"blk.0.attn_{part}.weight") for part in "qkv"])
+
+
 def test_compare_scores_the_file_that_quantize_writes(run, tmp_path, monkeypatch):
     tiny_model(tmp_path / "m.gguf", "llama", num_hidden_layers=1, hidden_size=64, intermediate_size=256)
+    changed_model(tmp_path / "m.gguf", edit=fuse_attention).replace("m.gguf")
     from qgen.torch.evaluation import Evaluation
 
     scored, score = [], Evaluation.score
@@ -211,6 +216,9 @@ def test_compare_scores_the_file_that_quantize_writes(run, tmp_path, monkeypatch
     printed = run("compare", "m.gguf", "Q4_K", "--nearby", "0", "--text", "text.txt", "--save-imatrix", "i.gguf")
     summary = run("quantize", "m.gguf", "out.gguf", "--format", "Q4_K", "--imatrix", "i.gguf")
     assert scored == [Path("out.gguf").read_bytes()]
+    assert set(read_imatrix(Path("i.gguf"))) == {
+        name for name in qgen.read_gguf("m.gguf") if re.match(r"blk(?!.*norm)", name)
+    }
     bits, error = re.search(r"Q4_K (\S+) (\S+)", printed).groups()
     assert f"error of {error};" in summary
     assert float(bits) == pytest.approx(float(re.search(r"(\S+) bits a weight", summary)[1]), abs=0.006)
@@ -238,7 +246,7 @@ def test_on_the_gpu(run):
 def test_llama_cpp_runs_the_result_at_least_as_well_as_its_own(run):
     source = real_model("distilbert/distilgpt2")
     Path("text.txt").write_text(english(5200))
-    reading = ("-f", "text.txt", "-c", "256", "-t", "2")
+    reading = ("-f", "text.txt", "-c", "256", "-t", "1")
     llama_cpp("llama-imatrix", "-m", source, *reading, "-o", "i.gguf")
     llama_cpp("llama-perplexity", "-m", source, *reading, "--kl-divergence-base", "base.kld")
     llama_cpp("llama-quantize", "--imatrix", "i.gguf", source, "theirs.gguf", "IQ4_XS")
