@@ -1,19 +1,19 @@
-"""The quantizer's speed on one core or one GPU, and its error beside upstream's. docs/quantizing.md has the figures."""
+"""The quantizer's speed on one core or one GPU, and its error beside upstream's. docs/quantizer.md has the figures."""
 
 import argparse
 import csv
 import time
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
 
 import numpy as np
 
 import qgen
 from qgen.cli.terminal import print_table, say, tracked
+from qgen.codegen.language.expressions import Array
 
 
-def speed(fmt: qgen.Format, values: Any, importance: Any) -> float:
+def speed(fmt: qgen.Format, values: Array, importance: Array) -> float:
     """Million weights a second, after a first call that sets the format's tables up."""
     fmt.quantize(values[:16], importance)
     start = time.perf_counter()
@@ -21,7 +21,7 @@ def speed(fmt: qgen.Format, values: Any, importance: Any) -> float:
     return float(values.size / (time.perf_counter() - start) / 1e6)
 
 
-def error(fmt: qgen.Format, values: Any, importance: Any) -> float:
+def error(fmt: qgen.Format, values: Array, importance: Array) -> float:
     squares = importance * (fmt.dequantize(fmt.quantize(values, importance)) - values) ** 2
     return float(np.sqrt(squares.sum() / (importance * values**2).sum()))
 

@@ -1,53 +1,51 @@
 """Weights to packed rows, for any format, on NumPy or CuPy arrays."""
 
 import math
-from functools import cache
-from typing import Any
 
 import ml_dtypes
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from qgen.codegen.errors import Error
+from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.spec import Spec
-from qgen.codegen.quantizer.search import Search
+from qgen.codegen.quantizer.arrays import Module
+from qgen.codegen.quantizer.blas import one_blas_thread
+from qgen.codegen.quantizer.candidates import best_fields
 from qgen.codegen.reference.codec import pack_nearest
 from qgen.codegen.reference.modules import module_of
 
 _LEAST_IMPORTANCE = 1e-6  # of a group's largest, so that no weight is free to go anywhere
-_libraries = cache(ThreadpoolController)
 
 
-def quantize(spec: Spec, values: Any, importance: Any = None) -> Any:
+def quantize(spec: Spec, values: Array, importance: Array | None = None) -> Array:
     xp = module_of(values)
     values = _numbers(xp, values, "weights")
     if values.ndim == 0:
         raise Error("weights are an array [..., rows, columns], not a single number")
     columns, leading = values.shape[-1], values.shape[:-1]
-    packed = xp.empty((math.prod(leading), spec.row_bytes(columns)), np.uint8)
+    packed: Array = xp.empty((math.prod(leading), spec.row_bytes(columns)), np.uint8)
     importance = _checked_importance(xp, importance, values.shape)
     step = max(1, _chunk_weights(xp, spec) // columns)
     for start in range(0, len(packed), step):
         rows = xp.arange(start, min(start + step, len(packed)))
         where = xp.unravel_index(rows, leading) if leading else (None,)  # copies no more than these rows
-        # The matrix products are small: more threads gain nothing, and crawl when the cores are busy.
-        with np.errstate(all="ignore"), _libraries().limit(limits=1, user_api="blas"):
+        with np.errstate(all="ignore"), one_blas_thread():
             chunk = values[where].astype(np.float32)
             if not xp.isfinite(chunk).all():
                 raise Error("the weights hold a NaN, an infinity, or a number beyond float32")
-            search = Search(spec, chunk, _weights(spec, importance[where]))
-            packed[start : start + step] = pack_nearest(spec, search.raws())
+            raws = best_fields(spec, chunk, _normalized(spec, importance[where]))
+            packed[start : start + step] = pack_nearest(spec, raws)
     return packed.reshape(*leading, packed.shape[1])
 
 
-def _chunk_weights(xp: Any, spec: Spec) -> int:
-    """On a CPU, few enough to stay in its cache, unless a large grid needs many to fill its buckets."""
+def _chunk_weights(xp: Module, spec: Spec) -> int:
+    """How many weights to search at once. On a CPU they fit its cache, unless a large grid needs many per bucket."""
     return 1 << 24 if xp is not np else 1 << 19 if spec.codebook.levels.shape[1] > 1024 else 1 << 17
 
 
-def _numbers(xp: Any, given: Any, what: str) -> Any:
+def _numbers(xp: Module, given: object, what: str) -> Array:
     try:
-        array = xp.asarray(given)
+        array: Array = xp.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"the {what} must be a NumPy or CuPy array of numbers: {error}") from None
     if array.dtype.kind not in "fiu" and array.dtype != ml_dtypes.bfloat16:
@@ -55,10 +53,10 @@ def _numbers(xp: Any, given: Any, what: str) -> Any:
     return array
 
 
-def _checked_importance(xp: Any, importance: Any, shape: tuple[int, ...]) -> Any:
+def _checked_importance(xp: Module, importance: Array | None, shape: tuple[int, ...]) -> Array:
     importance = xp.ones(1, np.float32) if importance is None else _numbers(xp, importance, "importance")
     try:
-        spread = xp.broadcast_to(importance, shape)
+        spread: Array = xp.broadcast_to(importance, shape)
     except ValueError:
         wanted = f"one value for each of {shape[-1]} columns, or a shape that broadcasts to {list(shape)}"
         raise Error(f"the importance needs {wanted}, not {list(importance.shape)}") from None
@@ -67,12 +65,13 @@ def _checked_importance(xp: Any, importance: Any, shape: tuple[int, ...]) -> Any
     return spread
 
 
-def _weights(spec: Spec, importance: Any) -> Any:
-    """What each squared error is multiplied by. A group without any importance is fitted as if unweighted."""
+def _normalized(spec: Spec, importance: Array) -> Array:
+    """The importance over its row's largest. A group without any importance is fitted as if unweighted."""
     xp, (rows, columns) = module_of(importance), importance.shape
     peaks = importance.max(axis=1, keepdims=True)
-    weights = (importance / xp.where(peaks > 0, peaks, 1)).astype(np.float32)
-    means = xp.where(peaks[:, 0] > 0, weights.mean(axis=1), np.float32(1))[:, None, None]
-    groups = weights.reshape(rows, -1, spec.group_size(columns))
+    relative = (importance / xp.where(peaks > 0, peaks, 1)).astype(np.float32)
+    means = xp.where(peaks[:, 0] > 0, relative.mean(axis=1), np.float32(1))[:, None, None]
+    groups = relative.reshape(rows, -1, spec.group_size(columns))
     largest = groups.max(axis=2, keepdims=True)
-    return xp.maximum(groups, xp.where(largest > 1e-20, _LEAST_IMPORTANCE * largest, means)).reshape(rows, columns)
+    floored: Array = xp.maximum(groups, xp.where(largest > 1e-20, _LEAST_IMPORTANCE * largest, means))
+    return floored.reshape(rows, columns)

@@ -1,26 +1,27 @@
-"""Finds the codebook entry that is nearest to some targets, under weights.
+"""Finds the codebook entry that is nearest to some targets, with each squared distance times its importance.
 
-Targets and weights are float32 [weights of a group, groups]. A matcher answers with cells, one for each entry's width
-of targets, and its tables give each cell's code and levels.
+Targets and importance are float32 [weights of a group, groups]. A matcher answers with a cell for each code that is to
+be chosen. A cell is an index into the matcher's tables of codes and levels.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
 from qgen.codegen.language.expressions import Array
+from qgen.codegen.quantizer.arrays import Module
 
 _SEARCHED_WHOLE = 1024  # entries
 _OVERLAP = 12  # the buckets that an entry lies in, on average
 _TILE = 32  # targets of one bucket that share a matrix product
 
 
-def cheapest_of_odd(bits: Any, costs: Any, unit: int) -> Any:
+def cheapest_of_odd(bits: Array, costs: Array, unit: int) -> Array:
     """In each run of `unit` that has an odd number of bits set, marks the one place where a change costs least."""
     shape = (-1, unit, bits.shape[1])
     least = costs.reshape(shape) == costs.reshape(shape).min(axis=1, keepdims=True)
-    odd, marks = bits.reshape(shape).sum(axis=1, dtype=np.uint8) % 2 == 1, least.copy()
+    odd = bits.reshape(shape).sum(axis=1, dtype=np.uint8) % 2 == 1
+    marks: Array = least.copy()
     for place in range(unit):
         marks[:, place] &= odd
         odd &= ~least[:, place]
@@ -34,36 +35,42 @@ class ScalarMatcher:
     between them. The second half of the tables holds, for each cell, the nearest code of the other parity.
     """
 
-    def __init__(self, xp: Any, codes: Array, levels: Array, words: Array | None) -> None:
+    def __init__(self, xp: Module, codes: Array, levels: Array, words: Array | None) -> None:
         self._xp, self._words = xp, None if words is None else xp.asarray(words)
         distances = np.abs(np.arange(-255.5, 256)[:, None] / 2 - levels[:, 0])
         chosen, parities = distances.argmin(axis=1), np.bitwise_count(codes) % 2
         others = np.where(parities == parities[chosen, None], np.inf, distances).argmin(axis=1)
         chosen = np.concatenate([chosen, others])
         self.codes, self._parities = xp.asarray(codes[chosen]), xp.asarray(parities[chosen])
-        self._levels = xp.asarray(levels[chosen, 0], np.float32)
+        self._levels: Array = xp.asarray(levels[chosen, 0], np.float32)
 
-    def nearest(self, targets: Any, weights: Any) -> Any:
-        cells = (2 * targets + 256).clip(0, 511).astype(np.intp)
+    def nearest(self, targets: Array, importance: Array) -> Array:
+        halves = 2 * targets
+        halves += 256
+        cells: Array = halves.clip(0, 511, out=halves).astype(np.intp)
         if self._words is None:
             return cells
         first, second = self.levels(cells), self.levels(cells + 512)
-        costs = weights * (second - first) * (second + first - 2 * targets)
+        costs = importance * (second - first) * (second + first - 2 * targets)
         order = (self._xp.arange(0, len(cells), self._words.size)[:, None] + self._words.ravel()).ravel()
         cells[order] += 512 * cheapest_of_odd(self._parities.take(cells)[order], costs[order], self._words.shape[1])
         return cells
 
-    def levels(self, cells: Any) -> Any:
+    def levels(self, cells: Array) -> Array:
         return self._levels.take(cells)
 
 
 class GridMatcher:
-    """The weighted distance to every entry is one matrix product: (w t, w) . (-2 l, l l)."""
+    """Finds the distances to all entries in one matrix product.
 
-    def __init__(self, xp: Any, codes: Array, levels: Array) -> None:
+    But for a constant, a distance is (importance * targets, importance) . (-2 * levels, levels^2).
+    """
+
+    def __init__(self, xp: Module, codes: Array, levels: Array) -> None:
         self._xp, self._width = xp, levels.shape[1]
         self._scores_at_once = 1 << 17 if xp is np else 1 << 27
-        self.codes, self._levels = xp.asarray(codes), xp.asarray(levels, np.float32)
+        self.codes = xp.asarray(codes)
+        self._levels: Array = xp.asarray(levels, np.float32)
         points = levels.astype(np.float32)
         if len(points) <= _SEARCHED_WHOLE:
             self._terms, self._members = xp.asarray(_terms(points).T.copy()), None
@@ -72,9 +79,9 @@ class GridMatcher:
             self._terms, self._members = xp.asarray(_terms(centres).T.copy()), xp.asarray(members)
             self._member_terms = xp.asarray(_terms(points)[members].transpose(0, 2, 1).copy())
 
-    def nearest(self, targets: Any, weights: Any) -> Any:
+    def nearest(self, targets: Array, importance: Array) -> Array:
         xp, shape = self._xp, (-1, self._width, targets.shape[1])
-        parts = [part.reshape(shape).transpose(0, 2, 1) for part in (weights * targets, weights)]
+        parts = [part.reshape(shape).transpose(0, 2, 1) for part in (importance * targets, importance)]
         queries = xp.concatenate(parts, axis=2).reshape(-1, 2 * self._width)
         step = max(1, self._scores_at_once // self._terms.shape[1])
         best = xp.concatenate(
@@ -82,10 +89,10 @@ class GridMatcher:
         )
         return (best if self._members is None else self._within(best, queries, self._members)).reshape(-1, shape[2])
 
-    def levels(self, cells: Any) -> Any:
+    def levels(self, cells: Array) -> Array:
         return self._levels.take(cells, axis=0).transpose(0, 2, 1).reshape(-1, cells.shape[1])
 
-    def _within(self, buckets: Any, queries: Any, members: Any) -> Any:
+    def _within(self, buckets: Array, queries: Array, members: Array) -> Array:
         """Sorts the queries into tiles that each belong to one bucket, and searches that bucket."""
         xp = self._xp
         order, counts = buckets.astype(np.uint16).argsort(kind="stable"), xp.bincount(buckets, minlength=len(members))
@@ -101,7 +108,8 @@ class GridMatcher:
             (tiled[at : at + step] @ self._member_terms[owners[at : at + step]]).argmin(axis=2)
             for at in range(0, len(tiled), step)
         ]
-        return members[buckets, xp.concatenate(best).ravel()[places]]
+        entries: Array = members[buckets, xp.concatenate(best).ravel()[places]]
+        return entries
 
 
 def _terms(points: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Check the kernels against the NumPy reference, on generated cases or on a model's tensors."""
+"""Check the kernels against the NumPy reference, and report each format's quantizing error."""
 
 import argparse
 
@@ -6,6 +6,7 @@ from qgen.cli.options import SOURCES, add_device, matrices_of, open_sources
 from qgen.cli.terminal import in_parallel, print_table, say, shape_text
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format
+from qgen.codegen.quantizer.quality import DEVIATION, gaussian_quality
 from qgen.runtime.checks import CHECKS, Mismatch, tensor_errors
 from qgen.runtime.device import Device
 from qgen.runtime.devices import open_device
@@ -23,6 +24,8 @@ def run(arguments: argparse.Namespace) -> None:
     sources, device = open_sources(arguments.sources), open_device(arguments.device, arguments.arch)
     formats = [source for source in sources if isinstance(source, Format)]
     failures = _check_formats(formats, device) if formats else []
+    if formats:
+        _report_quality(formats)
     for source in sources:
         failures += _check_model(source, device) if isinstance(source, GgufFile) else []
     if failures:
@@ -44,6 +47,19 @@ def _check_formats(formats: list[Format], device: Device) -> list[str]:
     rows = [(fmt.name, *("FAILED" if name in failed else "ok" for name in CHECKS)) for fmt, failed in results]
     print_table(("format", *CHECKS), rows)
     return [failure for _, failed in results for failure in failed.values()]
+
+
+def _report_quality(formats: list[Format]) -> None:
+    def row(fmt: Format) -> list[str]:
+        try:
+            stored, free = gaussian_quality(fmt)
+        except Error as refusal:  # a format may be meant for much smaller weights
+            return [fmt.name, "", "", str(refusal)]
+        return [fmt.name, f"{stored:.4f}", f"{free:.4f}", f"{stored / free:.2f}"]
+
+    rows = list(in_parallel(row, formats, "Quantizing"))
+    say(f"\nRelative error on Gaussian weights with a standard deviation of {DEVIATION}:\n")
+    print_table(("format", "quantized", "with free scales", "ratio"), rows)
 
 
 def _check_model(model: GgufFile, device: Device) -> list[str]:

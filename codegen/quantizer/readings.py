@@ -1,0 +1,138 @@
+"""Readings of a spec: other specs, easier to search, whose every choice of fields means the same in the original.
+
+A reading holds some fields at fixed values, or moves a zero point out of `level` into the offset. The quantizer
+searches each reading and keeps the best, so a spec does at least as well as the same spec without a field.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from qgen.codegen.language.codebook import enumerate_levels
+from qgen.codegen.language.expressions import Expr, Mistake
+from qgen.codegen.language.fields import every_value
+from qgen.codegen.language.spec import Spec
+from qgen.codegen.quantizer.algebra import ZERO, product, split_level, substituted, total
+from qgen.codegen.quantizer.rounding import MOST_VARIANTS, tried_variants
+
+_MOST_REDUCTIONS = 16  # of one spec
+_FEW_VARIANTS = 4  # are each worth a search of their own
+_ALIKE = 0.8  # the share of the whole codebook's range that each variant must cover
+
+
+class Reading(NamedTuple):
+    """`held` has the values of fields that `spec` no longer reads. Any other such field is stored as 0."""
+
+    spec: Spec
+    held: Mapping[str, int]
+
+
+def span_size(spec: Spec, columns: int) -> int:
+    """The fewest neighbouring weights that share no field with other weights, and so can be quantized alone."""
+    words = spec.block if spec.storage.gray_words else 1
+    return math.lcm(16, words, *(field.per or columns for field in spec.fields_of(spec.scale, spec.offset, spec.level)))
+
+
+@lru_cache(maxsize=64)
+def readings(spec: Spec, span: int) -> list[Reading]:
+    """The readings that together cover a spec with all its fields."""
+    if _variants_follow_groups(spec, span):
+        return [Reading(spec, {})]
+    lifted = _lifted(spec)
+    found = [] if lifted is None else _with_each_variant(lifted, span)
+    if lifted is None or len(spec.codebook.levels) <= _FEW_VARIANTS:
+        found += _with_each_variant(spec, span)
+    return found
+
+
+@lru_cache(maxsize=64)
+def reductions(spec: Spec) -> dict[Spec, list[Spec]]:
+    """For the spec, and for each spec that lacks some of its fields: the specs that lack one more."""
+    known, queue = {_meaning(spec): spec}, [spec]
+    found: dict[Spec, list[Spec]] = {}
+    for larger in queue:
+        found[larger] = []
+        for smaller in _without_one_field(larger):
+            meaning = _meaning(smaller)
+            if meaning not in known and len(queue) <= _MOST_REDUCTIONS:
+                known[meaning] = smaller
+                queue.append(smaller)
+            if meaning in known and known[meaning] not in (larger, *found[larger]):
+                found[larger].append(known[meaning])
+    return found
+
+
+def _meaning(spec: Spec) -> tuple[object, ...]:
+    return spec.scale, spec.offset, spec.level, spec.signs
+
+
+def _without_one_field(spec: Spec) -> Iterator[Spec]:
+    for field in spec.fields_of(spec.scale, spec.offset, spec.level):
+        smaller = None if field in spec.codebook.code_fields else _holding(spec, {field.name: 0})
+        if smaller and smaller.scale.names():
+            yield smaller
+    if spec.signs and spec.offset:
+        yield replace(spec, signs=None)
+
+
+def _holding(spec: Spec, values: Mapping[str, int]) -> Spec | None:
+    """The spec with some fields replaced by numbers, unless that leaves the codes without any effect."""
+    scale, level = substituted(spec, spec.scale, values), substituted(spec, spec.level, values)
+    offset = substituted(spec, spec.offset or ZERO, values)
+    numbers = [node.number for expr in (scale, offset) for node in expr.walk()]
+    if scale == ZERO or not level.names() & _code_names(spec) or not np.isfinite(np.array(numbers, float)).all():
+        return None
+    return _rewritten(spec, scale, level, offset)
+
+
+def _rewritten(spec: Spec, scale: Expr, level: Expr, offset: Expr) -> Spec:
+    book = spec.codebook
+    if level != spec.level:
+        book = enumerate_levels(level, spec.fields, spec.tables, signed=spec.signs is not None)
+    return replace(spec, scale=scale, level=level, offset=None if offset == ZERO else offset, codebook=book)
+
+
+def _code_names(spec: Spec) -> set[str]:
+    return {field.name for field in spec.codebook.code_fields}
+
+
+def _shares_a_variant_field(spec: Spec) -> bool:
+    return any(field in spec.codebook.variant_fields for field in spec.fields_of(spec.scale, spec.offset))
+
+
+def _variants_follow_groups(spec: Spec, span: int) -> bool:
+    """Whether rounding can choose the variants by itself: they are few and alike, and each group has its own."""
+    book, group = spec.codebook, spec.group_size(span)
+    ranges = book.levels.max(axis=(1, 2)).astype(int) - book.levels.min(axis=(1, 2))
+    are_alike = ranges.min() >= _ALIKE * (int(book.levels.max()) - int(book.levels.min()))
+    are_fine = all(group % (field.per or span) == 0 for field in book.variant_fields)
+    return bool(are_alike and are_fine and len(book.levels) <= MOST_VARIANTS and not _shares_a_variant_field(spec))
+
+
+def _lifted(spec: Spec) -> Spec | None:
+    """The spec with what multiplies or shifts all levels moved to the scale and offset, as the `z` of `code - z`."""
+    gain, core, shift = split_level(spec.level, _code_names(spec))
+    moved = spec.fields_of(gain, shift)
+    if not moved or (spec.signs and (shift != ZERO or any((field.per or 0) % 16 for field in moved))):
+        return None
+    offset = total([spec.offset or ZERO, product([spec.scale, shift])])
+    try:
+        return _rewritten(spec, product([spec.scale, gain]), core, offset)
+    except Mistake:  # the core alone does not fit an int8
+        return None
+
+
+def _with_each_variant(spec: Spec, span: int) -> list[Reading]:
+    """The spec with its variants left to rounding, where that is possible, and then with each variant held."""
+    found = [] if _shares_a_variant_field(spec) else [Reading(spec, {})]
+    if not _variants_follow_groups(spec, span):
+        values = every_value(spec.codebook.variant_fields)
+        for variant in tried_variants(spec.codebook):
+            held = {name: int(value[variant]) for name, value in values.items()}
+            if smaller := _holding(spec, held):
+                found.append(Reading(smaller, held))
+    return found
