@@ -12,7 +12,7 @@ import numpy as np
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.spec import Spec
-from qgen.codegen.quantizer.arrays import run_sums, where
+from qgen.codegen.quantizer.arrays import Module, run_sums, where
 from qgen.codegen.quantizer.groups import units_of
 from qgen.codegen.quantizer.plan import Plan, plans
 from qgen.codegen.quantizer.readings import Reading, readings, reductions, span_size
@@ -89,7 +89,7 @@ class _Contest:
             else:
                 bars, is_open = best.errors, best.errors > best.free_errors * (_SETTLED_IF_REGULAR * is_regular)
             spans = xp.flatnonzero(is_open)
-            if not len(spans) or not readings(smaller, span_size(smaller, span)):
+            if not len(spans) or not _can_be_searched(xp, smaller, span_size(smaller, span)):
                 continue
             if 2 * len(spans) > len(values):  # the outcome for all spans serves every spec that asks for it
                 other = self.best(smaller).in_spans(len(values))
@@ -99,6 +99,14 @@ class _Contest:
                 raws, errors, *_ = contest.best(smaller).in_spans(len(spans))
             _keep_better(best.raws, best.errors, spans, raws, errors, bars[spans])
         return best
+
+
+def _can_be_searched(xp: Module, spec: Spec, span: int) -> bool:
+    """Without one of its fields, a spec may have no finite scale or offset left."""
+    try:
+        return bool([plans(xp, reading.spec, span) for reading in readings(spec, span)])
+    except Error:
+        return False
 
 
 def _searched(spec: Spec, values: Array, importance: Array) -> _Outcome:

@@ -10,8 +10,6 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
 from qgen.codegen.language.codebook import enumerate_levels
 from qgen.codegen.language.expressions import Expr, Mistake
 from qgen.codegen.language.fields import every_value
@@ -80,13 +78,21 @@ def _without_one_field(spec: Spec) -> Iterator[Spec]:
 
 
 def _holding(spec: Spec, values: Mapping[str, int]) -> Spec | None:
-    """The spec with some fields replaced by numbers, unless that leaves the codes without any effect."""
+    """The spec with some fields replaced by numbers, unless the codes would have no effect, or a divisor could be 0."""
     scale, level = substituted(spec, spec.scale, values), substituted(spec, spec.level, values)
     offset = substituted(spec, spec.offset or ZERO, values)
-    numbers = [node.number for expr in (scale, offset) for node in expr.walk()]
-    if scale == ZERO or not level.names() & _code_names(spec) or not np.isfinite(np.array(numbers, float)).all():
+    if scale == ZERO or not level.names() & _code_names(spec):
         return None
+    stored = dict.fromkeys(spec.fields.keys() - scale.names() - offset.names() - level.names(), 0) | dict(values)
+    searched = _divisors(scale, offset)  # the search keeps these from 0; it does not see the others
+    for divisor in (substituted(spec, divisor, stored) for divisor in _divisors(spec.scale, spec.offset or ZERO)):
+        if divisor == ZERO or (divisor.names() and divisor not in searched):
+            return None
     return _rewritten(spec, scale, level, offset)
+
+
+def _divisors(*exprs: Expr) -> list[Expr]:
+    return [node.args[1] for expr in exprs for node in expr.walk() if node.op == "div"]
 
 
 def _rewritten(spec: Spec, scale: Expr, level: Expr, offset: Expr) -> Spec:

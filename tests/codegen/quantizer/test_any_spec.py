@@ -89,6 +89,14 @@ SPELLINGS = {
         "32; d f16; code u8 per 2 | table t[n < 256, j < 2] = n // 16**j % 16 - 8; scale d; level t[code]",
         SIGNED,
     ),
+    "a divisor that can be 0": (
+        "256; d f16; s u6 per 32; code i4 per 1 | scale d / s; level code",
+        "256; d f16; s u5 per 32; code i4 per 1 | scale d / (s + 1); level code",
+    ),
+    "an offset that can be 0 / 0": (
+        "32; d f16; m f16; z u2; code i4 per 1 | scale d; level code; offset m / z",
+        MIN_AND_STEP,
+    ),
     "steps in the level": ("256; d f16; s u4 per 32; code i4 per 1 | scale d; level code*s", STEPS),
     "steps from a table": (
         "256; d f16; a u1; b u3 per 32; code i4 per 1 | table t[n < 16, j < 1] = n; scale d*t[2*b + a]; level code",
@@ -123,7 +131,8 @@ def test_a_long_sum_is_searched_without_trying_every_combination(tmp_path):
     names = [f"d{index}" for index in range(16)]
     fields = "".join(f"{name} f16; " for name in names)
     fmt = short(f"256; {fields} code i4 per 1 | scale {'+'.join(names)}; level code", tmp_path)
-    assert np.std(fmt.dequantize(fmt.quantize(VALUES[:1])) - VALUES[:1]) < 0.11 * 0.02
+    single = short("256; d f16; code i4 per 1 | scale d; level code", tmp_path)
+    np.testing.assert_array_less(errors(fmt), 1.001 * errors(single))
 
 
 def test_an_offset_out_of_reach_is_no_reason_to_refuse(tmp_path):
