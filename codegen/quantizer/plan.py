@@ -55,7 +55,12 @@ class Plan:
         self.largest_offset = math.inf  # unless the levels have one sign, and so need the offset to reach the other
         if spec.offset and formulas.has_float(spec.offset) and not rounder.lowest < 0 < rounder.highest:
             self.largest_offset = max(map(abs, formulas.bounds(spec.offset)))
-        self.is_regular = not self.shared and all(_is_regular(part) for part in (self.scale, self.offset) if part)
+        # A variant or a separate sign that brings hardly any new levels may gain less than it disturbs the search.
+        every_field_pays = rounder.variants_differ and (
+            rounder.differs_from_its_mirror or all(len(leaf.fields) == 1 for leaf in leaves)
+        )
+        are_simple = all(_is_regular(part) for part in (self.scale, self.offset) if part)
+        self.is_regular = are_simple and every_field_pays and not self.shared
         is_one_list = len(leaves) == 1 and self.is_regular
         self.has_other_starts = bool(spec.offset) or rounder.is_grid or not is_one_list
         is_lopsided = rounder.lowest != -rounder.highest and not spec.offset
@@ -142,6 +147,8 @@ class _Builder:
         free = sorted((part for part in parts if part not in given), key=self._order)
         if given and join(free) != expr:
             return Inverse(self._formulas, expr, operation, join(given), self.solver(join(free)))
+        if len(free) == 1 and free[0] != expr:  # as in `d / 1`
+            return self.solver(free[0])
         head: list[Expr] = []
         for part in free:
             if not head or part.names() <= join(head).names() or self._is_listable(join([*head, part])):

@@ -53,6 +53,8 @@ class Rounder:
         used_signs = is_negative[self._variants][:, codes]
         self._levels_upset_parity = bool(spec.signs and spec.signs.parity and used_signs.any() != used_signs.all())
         entries = levels.reshape(-1, book.width)[:4096]
+        self.variants_differ = len(levels) == 1 or _mostly_differ(levels[0][:4096], levels[1:, :4096])
+        self.differs_from_its_mirror = not spec.signs and _mostly_differ(entries, -entries)
         self.is_symmetric = bool(spec.signs) or _are_mirrored(entries, 0)
         self.is_symmetric_about_its_middle = self.is_symmetric or _are_mirrored(entries, values[0] + values[-1])
 
@@ -152,6 +154,12 @@ def _with_even_parity(
 
 def _negated(array: Array, negative: Array | None) -> Array:
     return array if negative is None else array * (1 - 2 * negative.view(np.int8))
+
+
+def _mostly_differ(entries: Array, others: Array) -> bool:
+    """Whether the others add at least half as many entries again."""
+    both = np.concatenate([entries, others.reshape(-1, entries.shape[1])])
+    return len(np.unique(both, axis=0)) >= 1.5 * len(np.unique(entries, axis=0))
 
 
 def _are_mirrored(entries: Array, twice_the_middle: int) -> bool:

@@ -114,6 +114,16 @@ def test_the_spelling_of_a_format_hardly_matters(text, usual, tmp_path):
     np.testing.assert_array_less(errors(short(text, tmp_path)), 1.02 * errors(short(usual, tmp_path)))
 
 
+@pytest.mark.parametrize("bits", [4, 7])
+@pytest.mark.parametrize(
+    ("per", "scale", "level"), [(32, "", "+ k"), (8, "", "- k"), ("row", "", "+ k"), (32, "* (1 - 2*k)", "")]
+)
+def test_a_field_that_adds_little_does_no_harm(bits, per, scale, level, tmp_path):
+    fields = f"256; d f16; s u4 per 32; code i{bits} per 1"
+    found = errors(short(f"{fields}; k u1 per {per} | scale d*s {scale}; level code {level}", tmp_path))
+    np.testing.assert_array_less(found, ROUNDING * errors(short(f"{fields} | scale d*s; level code", tmp_path)))
+
+
 @pytest.mark.parametrize("spec", ORDINARY[:5], ids=str)
 def test_edge_cases_and_chunks(spec, tmp_path, monkeypatch):
     fmt, values = format_from(spec.text, tmp_path), VALUES[::3].copy()

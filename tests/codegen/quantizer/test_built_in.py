@@ -12,6 +12,8 @@ from threadpoolctl import ThreadpoolController
 import qgen
 from qgen.codegen.cases import gaussian_tokens
 from qgen.codegen.quantizer import chunks
+from qgen.codegen.quantizer.plan import plans
+from qgen.codegen.quantizer.readings import span_size
 
 
 def gaussian(rows=4, columns=512):
@@ -143,6 +145,11 @@ def test_a_few_values_among_zeros_leave_the_zeros_exact(name):
     values = np.zeros((4, 512), np.float32)
     values[:, 3::32] = np.abs(gaussian(4, 16)) + 0.02
     assert not restored(qgen.load_format(name), values)[values == 0].any()
+
+
+@every_format
+def test_it_is_regular_and_so_skips_the_slow_candidates(fmt):
+    assert [plan.is_regular for plan in plans(np, fmt, span_size(fmt, 512))] == [True]
 
 
 def test_threads_that_overlap_leave_blas_as_it_was(monkeypatch):
