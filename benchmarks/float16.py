@@ -9,8 +9,8 @@ from humming.layer import HummingLayer
 
 import qgen
 from qgen.cli.terminal import print_table
-from qgen.runtime.bench import synthetic_weights
-from qgen.runtime.graphs import microseconds
+from qgen.runtime.cuda.graphs import microseconds
+from qgen.runtime.verify.bench import synthetic_weights
 
 ROWS, COLUMNS, COPIES = 4096, 14336, 12
 

@@ -9,7 +9,7 @@ import cupy
 import torch
 
 import qgen
-from qgen.runtime.bench import synthetic_weights
+from qgen.runtime.verify.bench import synthetic_weights
 
 
 def seconds(work: Callable[[], object], calls: int = 1) -> float:

@@ -16,9 +16,9 @@ from gguf import GGMLQuantizationType
 from transformers import AutoModelForCausalLM, StaticCache
 
 import qgen
-from qgen.runtime.bench import synthetic_weights
-from qgen.runtime.gguf_writer import Entry, encoded, write_gguf
-from qgen.runtime.graphs import microseconds
+from qgen.gguf.writer import Entry, encoded, write_gguf
+from qgen.runtime.cuda.graphs import microseconds
+from qgen.runtime.verify.bench import synthetic_weights
 from qgen.torch import load_model
 
 WIDTH, INNER, KEYS, LAYERS, VOCABULARY = 4096, 14336, 1024, 32, 128256

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
+from qgen.codegen.codec.rows import join, pack_nearest
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.fields import Field, every_value, split_joined, total_bits
 from qgen.codegen.language.spec import Spec
-from qgen.codegen.reference.codec import count, join, pack_nearest
 
-_SCALE_EXPONENT = -7  # ordinary float fields lie within two octaves above this
+_SCALE_EXPONENT = -7  # float fields are drawn with sizes from 2^-7 to 2^-5, like the scales of real models
 
 
 def ordinary_weights(spec: Spec, rows: int, columns: int, seed: int = 0) -> Array:
@@ -37,7 +37,9 @@ def every_entry(spec: Spec) -> Array:
 def any_bits(spec: Spec) -> Array:
     """Rows in which every stored bit is random: scales may be zero, subnormal, huge or not finite."""
     rng, columns = np.random.default_rng(2), ragged_columns(spec)
-    raws = {name: rng.integers(field.choices, size=(67, count(field, columns))) for name, field in spec.fields.items()}
+    raws = {
+        name: rng.integers(field.choices, size=(67, field.values_in(columns))) for name, field in spec.fields.items()
+    }
     for name, field in spec.fields.items():
         raws[name][0], raws[name][1] = 0, field.choices - 1
     return pack_nearest(spec, raws)
@@ -68,7 +70,8 @@ def exact_tokens(tokens: int, columns: int) -> Array:
 def _ordinary_fields(spec: Spec, rows: int, columns: int, rng: np.random.Generator) -> dict[str, Array]:
     choices = _ordinary_exponents(spec)
     return {
-        name: _draw(field, choices.get(name), (rows, count(field, columns)), rng) for name, field in spec.fields.items()
+        name: _draw(field, choices.get(name), (rows, field.values_in(columns)), rng)
+        for name, field in spec.fields.items()
     }
 
 

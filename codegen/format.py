@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+from qgen.codegen.codec import rows as codec
 from qgen.codegen.errors import Error
 from qgen.codegen.language import limits
 from qgen.codegen.language.expressions import Array
@@ -17,7 +18,6 @@ from qgen.codegen.language.reader import read_spec
 from qgen.codegen.language.spec import Source, Spec
 from qgen.codegen.language.syntax import parse
 from qgen.codegen.quantizer import chunks
-from qgen.codegen.reference import codec
 from qgen.codegen.text import decoded, naming
 
 BUILT_IN = Path(str(files("qgen") / "formats"))

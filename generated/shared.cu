@@ -38,10 +38,12 @@ QGEN_KERNEL(qgen_prepare_f16, qgen::Product, QGEN_THREADS(512)) {
 
 QGEN_KERNEL(qgen_prepare_int8_g16, qgen::Product, QGEN_REGISTERS(32)) {
     using namespace qgen;
+    static_assert(sizeof(PreparedPanel) == 2816);
     prepare_int8<16>(arguments);
 }
 
 QGEN_KERNEL(qgen_prepare_int8_g32, qgen::Product, QGEN_REGISTERS(32)) {
     using namespace qgen;
+    static_assert(sizeof(PreparedPanel) == 2816);
     prepare_int8<32>(arguments);
 }

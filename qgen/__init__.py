@@ -5,7 +5,7 @@ from typing import Any
 
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, format_names, load_format
-from qgen.runtime.gguf_file import GgufFile, Tensor, read_gguf
+from qgen.gguf.file import GgufFile, Tensor, read_gguf
 from qgen.runtime.operations import embedding, matmul, matmul_experts
 from qgen.runtime.weights import Weights
 

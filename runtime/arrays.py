@@ -1,5 +1,6 @@
 """The kinds of array that qgen takes: where their data lies, and how to make a result of the same kind."""
 
+import math
 import sys
 from abc import ABC, abstractmethod
 from functools import cache, lru_cache
@@ -8,8 +9,17 @@ from typing import Any, NamedTuple
 import ml_dtypes  # noqa: F401 (teaches NumPy the name "bfloat16")
 import numpy as np
 
+from qgen.codegen.arguments import FLOAT_TYPES
 from qgen.codegen.errors import Error
 from qgen.runtime.device import Device
+
+
+def type_name(dtype: Any) -> str:
+    """One of FLOAT_TYPES, for its name or a NumPy or torch dtype."""
+    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    if name not in FLOAT_TYPES:
+        raise Error(f"weights can be decoded to {', '.join(FLOAT_TYPES)}, not to {name}")
+    return name
 
 
 class Layout(NamedTuple):
@@ -18,6 +28,11 @@ class Layout(NamedTuple):
     dtype: str
     item_bytes: int
     phase: int = 0  # the address, modulo 16
+
+    @classmethod
+    def contiguous(cls, shape: tuple[int, ...], dtype: str) -> "Layout":
+        item_bytes = np.dtype(dtype).itemsize
+        return cls(shape, tuple(item_bytes * math.prod(shape[n + 1 :]) for n in range(len(shape))), dtype, item_bytes)
 
 
 View = tuple[int, Layout, object]  # the pointer on the device, the layout, and what keeps the memory alive
@@ -165,9 +180,7 @@ class PyCuda(Kind):
         return pointer, _layout(array.shape, array.strides, array.dtype, pointer & 15), array
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device) -> tuple[Any, int]:
-        from qgen.runtime.driver import allowed_in_capture
-
-        with allowed_in_capture():
+        with device.allocating():
             result = type(like)(shape, np.dtype(dtype), allocator=like.allocator)
         return result, int(result.gpudata or 0)
 

@@ -1,27 +1,22 @@
-"""What the runtime needs from a GPU or from the emulator."""
+"""The interface of a back end. A device is an instance of one: a GPU, or something that stands in for it."""
 
 import os
 from abc import abstractmethod
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from ctypes import Structure
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from qgen.codegen.cuda.kernels import Kernel
-from qgen.codegen.cuda.render import symbol
+from qgen.codegen.errors import Error
+from qgen.codegen.format import Format
 from qgen.codegen.language.expressions import Array
-from qgen.codegen.language.spec import Spec
-from qgen.runtime.compilers import Compiler
-from qgen.runtime.gpus import Gpu
-from qgen.runtime.plans import Launch
+from qgen.codegen.targets.target import Target
+from qgen.runtime.problem import Plan, Problem
 
-CORES = len(os.sched_getaffinity(0))
-Steps = list[tuple[Any, Launch]]  # loaded kernels, and how to launch them
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(eq=False)
@@ -33,24 +28,33 @@ class Buffer:
 
 
 class Device(AbstractContextManager[Any]):
-    """Use it as a context manager round any call. Streams are plain handles, and 0 is the default one."""
+    """Use it as a context manager round any call. Streams are plain handles, and 0 is the default one.
 
-    ordinal: int | None = None  # of a GPU
+    The structs that it is given are those of codegen/arguments.py.
+    """
 
-    def __init__(self, name: str, gpu: Gpu, compiler: Compiler) -> None:
-        self.name, self.gpu, self.compiler = name, gpu, compiler
-        self._shared_functions: dict[Kernel, Any] = {}
-        self._functions: WeakKeyDictionary[Spec, dict[Kernel, Any]] = WeakKeyDictionary()
+    name: str  # as users spell it
+    target: Target
+    ordinal: int | None = None  # the number by which CUDA's array libraries know it
+    is_emulated = False  # so slow that checks take fewer rows
 
-    def __repr__(self) -> str:
-        return f"{self.name} ({self.gpu.name})" if self.name != self.gpu.name else self.name
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """The hardware, and what compiles for it."""
 
     def is_current(self) -> bool:
         """Whether calls can be made without entering it."""
         return True
 
+    # ---- Memory
+
     @abstractmethod
     def allocate(self, size: int) -> Buffer: ...
+
+    def allocating(self) -> AbstractContextManager[None]:
+        """Lets another library allocate memory in this thread, even while launches are being recorded."""
+        return nullcontext()
 
     @abstractmethod
     def take_scratch(self, size: int, stream: int) -> int:
@@ -77,38 +81,53 @@ class Device(AbstractContextManager[Any]):
     def fill(self, pointer: int, byte: int, size: int) -> None: ...
 
     @abstractmethod
+    def gather(self, arguments: Structure, stream: int) -> None:
+        """Makes a contiguous copy of an array with any strides."""
+
+    @abstractmethod
     def synchronize(self, stream: int = 0) -> None: ...
-
-    @abstractmethod
-    def _load(self, binary: bytes, name: str) -> Any: ...
-
-    @abstractmethod
-    def launch(self, steps: Steps, arguments: Structure, stream: int) -> None: ...
-
-    def bind(self, spec: Spec | None, launches: tuple[Launch, ...]) -> Steps:
-        """Compiles the kernels that are new."""
-        self.prepare((spec, launch.kernel) for launch in launches)
-        return [(self._loaded(spec, launch.kernel)[launch.kernel], launch) for launch in launches]
-
-    def run(self, spec: Spec | None, launches: tuple[Launch, ...], arguments: Structure, stream: int = 0) -> None:
-        self.launch(self.bind(spec, launches), arguments, stream)
-
-    def prepare(self, kernels: Iterable[tuple[Spec | None, Kernel]]) -> None:
-        """Compiles and loads kernels side by side."""
-        named = dict.fromkeys((spec if kernel.needs_format else None, kernel) for spec, kernel in kernels)
-        if new := [(spec, kernel) for spec, kernel in named if kernel not in self._loaded(spec, kernel)]:
-            with ThreadPoolExecutor(CORES) as pool:
-                list(pool.map(self._add, *zip(*new, strict=True)))
-
-    def _add(self, spec: Spec | None, kernel: Kernel) -> None:
-        binary = self.compiler.build(spec, kernel, self.gpu.arch)
-        with self:
-            self._loaded(spec, kernel).setdefault(kernel, self._load(binary, symbol(spec, kernel)))
 
     def to_device(self, array: Array) -> Buffer:
         buffer = self.allocate(array.nbytes)
         self.upload(buffer.pointer, np.ascontiguousarray(array))
         return buffer
 
-    def _loaded(self, spec: Spec | None, kernel: Kernel) -> dict[Kernel, Any]:
-        return self._functions.setdefault(spec, {}) if spec and kernel.needs_format else self._shared_functions
+    # ---- Loading weights
+
+    @abstractmethod
+    def repack(self, arguments: Structure, *, to_tiles: bool) -> None:
+        """Turns packed rows into tiles, or back."""
+
+    @abstractmethod
+    def find_gains(self, format: Format, arguments: Structure) -> None:
+        """Completes the row scales of a Product's weights."""
+
+    # ---- Products
+
+    @abstractmethod
+    def plan(self, problem: Problem) -> Plan: ...
+
+    @abstractmethod
+    def plan_look_up(self, problem: Problem) -> Plan:
+        """The plan that decodes a row for each token."""
+
+    @abstractmethod
+    def compile(self, plans: Iterable[Plan]) -> None:
+        """Does for many plans, side by side, the slow part of `bind`."""
+
+    @abstractmethod
+    def bind(self, plan: Plan) -> Any:
+        """The plan's launches with their kernels loaded, for `launch`."""
+
+    @abstractmethod
+    def launch(self, bound: Any, arguments: Structure, stream: int) -> None: ...
+
+    # ---- Timing
+
+    def microseconds(self, record: Callable[[int], None], check: Callable[[], None], rounds: int) -> float:
+        """The time of what `record` launches on the stream that it is given. `check` is called after a first run."""
+        raise Error("only a GPU can be timed")
+
+    @abstractmethod
+    def read_only(self, arguments: Structure, stream: int) -> None:
+        """Reads a Span as fast as the device can."""

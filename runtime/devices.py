@@ -1,12 +1,14 @@
-"""Finds the device that a user names."""
+"""Finds the device that a user names. A back end is imported only when it is asked for."""
 
 import re
 from functools import cache
+from typing import TYPE_CHECKING
 
 from qgen.codegen.errors import Error
 from qgen.runtime.device import Device
-from qgen.runtime.emulator import Emulator
-from qgen.runtime.gpus import typical_gpu
+
+if TYPE_CHECKING:
+    from qgen.runtime.cuda.backend import CudaBackend
 
 
 def open_device(name: object, arch: str | None = None) -> Device:
@@ -14,17 +16,23 @@ def open_device(name: object, arch: str | None = None) -> Device:
 
     `arch` makes the device run the kernels and plans of that architecture.
     """
-    if isinstance(name, Device):
-        return name
+    return name if isinstance(name, Device) else open_cuda_backend(name, arch)
+
+
+def open_cuda_backend(name: object, arch: str | None = None) -> "CudaBackend":
+    from qgen.runtime.cuda.gpus import typical_gpu
+
     if str(name) == "emulator":
         return _emulator(typical_gpu(arch or "sm_90a").arch)
     if match := re.fullmatch(r"cuda(?::([0-9]+))?", str(name)):
-        from qgen.runtime.cuda_device import open_cuda
+        from qgen.runtime.cuda.device import open_cuda
 
         return open_cuda(int(match[1]) if match[1] else None, arch)
     raise Error(f'unknown device {name!r}; there are "cuda", "cuda:N" and "emulator"')
 
 
 @cache
-def _emulator(arch: str) -> Emulator:
+def _emulator(arch: str) -> "CudaBackend":
+    from qgen.runtime.cuda.emulator import Emulator
+
     return Emulator(arch)

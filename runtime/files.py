@@ -1,14 +1,15 @@
 """Files that appear whole or not at all."""
 
 import errno
-import fcntl
 import os
 import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 _PREFIX = ".qgen-"
 
@@ -52,18 +53,20 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
     While it is in use, its process holds a lock on a file in it that has the folder's own name.
     """
     _remove_abandoned(parent)
-    with tempfile.TemporaryDirectory(dir=parent, prefix=_PREFIX, ignore_cleanup_errors=True) as name:
+    with (
+        tempfile.TemporaryDirectory(dir=parent, prefix=_PREFIX, ignore_cleanup_errors=True) as name,
+        ExitStack() as held,
+    ):
         folder = Path(name)
-        with (unnamed := folder / "lock").open("wb") as lock:
-            with suppress(OSError):  # on a file system without locks, the folder is never taken for abandoned
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                unnamed.rename(folder / folder.name)
-            yield folder
+        with suppress(OSError):  # on a file system without locks, the folder is never taken for abandoned
+            held.enter_context(FileLock(folder / "lock"))
+            (folder / "lock").rename(folder / folder.name)
+        yield folder
 
 
 def _remove_abandoned(parent: Path) -> None:
     for folder in parent.glob(f"{_PREFIX}*"):
-        with suppress(OSError):  # it is in use, or is another user's, or is none of qgen's
-            with (folder / folder.name).open("r+b") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(folder)
+        with suppress(OSError):  # it is in use, or is another user's
+            if (folder / folder.name).is_file():
+                with FileLock(folder / folder.name, blocking=False):
+                    shutil.rmtree(folder)

@@ -1,71 +1,68 @@
-"""Launches a plan's kernels on given arrays. All that is the same from call to call is worked out once."""
+"""Launches a plan on given arrays. All that is the same from call to call is worked out once."""
 
 import math
-import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from qgen.codegen.cuda import kernels
+from qgen.codegen.arguments import ACTIVATION, DIVISOR, GATHER, MAX_DIMENSIONS, PRODUCT, TYPE, divisor
 from qgen.codegen.errors import Error
-from qgen.codegen.language.spec import Spec
-from qgen.runtime.arguments import ACTIVATIONS, MAX_DIMENSIONS, TYPES, Gather, Product, divisor
 from qgen.runtime.arrays import Kind, Layout
 from qgen.runtime.device import Device
-from qgen.runtime.plans import Launch, Plan, divide_up, round_up
-from qgen.runtime.weights import Weights
+from qgen.runtime.problem import Plan, round_up
 
-_POINTERS = struct.Struct("10Q")  # the start of a Product
+_DIVISORS = {member.name for member in PRODUCT.members if member.type is DIVISOR}
 
 
 class Launcher:
-    """The inputs are x, ids, bias and gate_bias, in this order. An absent one has no layout, and the pointer 0."""
+    """`layouts` are those of the operands that are present, by their names. `dtype` is the result's."""
 
-    def __init__(
-        self,
-        device: Device,
-        spec: Spec,
-        plan: Plan,
-        dtype: str,
-        layouts: Sequence[Layout | None],
-        activation: str | None = None,
-    ) -> None:
-        (x, ids, *_), shape = layouts, plan.shape
-        self._device, self._steps = device, device.bind(spec, plan.launches)
-        self._arguments = Product(
-            **{name: getattr(plan, name) for name in ("token_scales_at", "partials_at", "routes_at")},
-            **{name: getattr(plan, name) for name in ("tile_tokens", "stages", "early")},
-            **{name: divisor(getattr(plan, name)) for name in ("splits", "shares", "teams")},
-            **{name: getattr(shape, name) for name in ("rows", "columns", "tokens", "experts")},
-            token_tiles=shape.token_tiles(plan.tile_tokens),
-            type=TYPES[dtype],
-            activation=ACTIVATIONS[activation] if activation else 0,
-            id_bytes=ids.item_bytes if ids else 0,
-        )
-        # An input that the kernels cannot read where it lies is copied to scratch memory first.
-        self._copies: list[tuple[int, Layout, int]] = []
+    def __init__(self, device: Device, plan: Plan, dtype: str, layouts: Mapping[str, Layout]) -> None:
+        self._device, self._bound, self._names = device, device.bind(plan), tuple(layouts)
+        self._arguments = _arguments(plan, dtype, layouts)
+        # An operand that the kernels cannot read where it lies is copied to scratch memory first.
+        self._copies: list[tuple[str, Layout, int]] = []
         self._scratch_bytes = plan.scratch_bytes
-        for index, layout in enumerate(layouts):
-            if layout and not (_token_stride(layout) is not None if index == 0 else _is_contiguous(layout)):
+        for name, layout in layouts.items():
+            if not (_token_stride(layout) is not None if name == "x" else _is_contiguous(layout)):
                 at = round_up(self._scratch_bytes, 256)
-                self._copies.append((index, layout, at))
+                self._copies.append((name, layout, at))
                 self._scratch_bytes = at + math.prod(layout.shape) * layout.item_bytes
-        if x:
-            stride = _token_stride(x)
-            self._arguments.x_stride = shape.columns * x.item_bytes if stride is None else stride
-            self._arguments.sharing = divisor(shape.tokens // math.prod(x.shape[:-1]))
 
-    def __call__(self, weights: Weights, gate: Weights, inputs: Sequence[int], y: int, stream: int, kind: Kind) -> None:
-        """Without an activation, `gate` is not read."""
-        device, arguments = self._device, Product.from_buffer_copy(self._arguments)
-        scratch, _owner = kind.take_scratch(device, self._scratch_bytes, stream) if self._scratch_bytes else (0, None)
+    def __call__(self, weights: Any, gate: Any, operands: Sequence[int], y: int, stream: int, kind: Kind) -> None:
+        """`weights` and `gate` are Matrix structs, and `operands` the pointers, in the order of their layouts."""
+        device, arguments = self._device, PRODUCT.ctype.from_buffer_copy(self._arguments)
+        arguments.weights, arguments.gate, arguments.y = weights, gate, y
+        for name, pointer in zip(self._names, operands, strict=False):
+            setattr(arguments, name, pointer)
+        if not self._scratch_bytes:
+            return device.launch(self._bound, arguments, stream)
+        scratch, _owner = kind.take_scratch(device, self._scratch_bytes, stream)
         try:
-            for index, layout, at in self._copies:
-                _gather(device, inputs[index], layout, scratch + at, stream)
-                inputs = [*inputs[:index], scratch + at, *inputs[index + 1 :]]
-            _POINTERS.pack_into(arguments, 0, *weights.pointers, *gate.pointers, *inputs, y, scratch)
-            device.launch(self._steps, arguments, stream)
+            for name, layout, at in self._copies:
+                _gather(device, getattr(arguments, name), layout, scratch + at, stream)
+                setattr(arguments, name, scratch + at)
+            arguments.scratch = scratch
+            device.launch(self._bound, arguments, stream)
         finally:
-            if scratch:
-                kind.release_scratch(device, scratch, stream)
+            kind.release_scratch(device, scratch, stream)
+
+
+def _arguments(plan: Plan, dtype: str, layouts: Mapping[str, Layout]) -> Any:
+    """A Product with all but its pointers."""
+    problem, x, ids = plan.problem, layouts.get("x"), layouts.get("ids")
+    numbers = {name: getattr(problem, name) for name in ("rows", "columns", "tokens", "experts")} | dict(plan.members)
+    numbers["type"], numbers["activation"] = (
+        TYPE.values.index(dtype),
+        ACTIVATION.values.index(problem.activation or "ungated"),
+    )
+    numbers["is_plain"] = set(layouts) == {"x"} and not problem.gated and problem.rows % 4 == 0
+    if ids:
+        numbers["id_bytes"] = ids.item_bytes
+    if x:
+        stride = _token_stride(x)
+        numbers["x_stride"] = problem.columns * x.item_bytes if stride is None else stride
+        numbers["sharing"] = problem.tokens // math.prod(x.shape[:-1])
+    return PRODUCT(**{name: divisor(number) if name in _DIVISORS else number for name, number in numbers.items()})
 
 
 def _even_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
@@ -94,6 +91,6 @@ def _gather(device: Device, source: int, layout: Layout, target: int, stream: in
     axes = [(length, step) for length, step in zip(layout.shape, layout.strides, strict=True) if length > 1] or [(1, 0)]
     if len(axes) > MAX_DIMENSIONS:
         raise Error(f"an array that is not contiguous can have {MAX_DIMENSIONS} dimensions, not {len(axes)}")
-    count = math.prod(layout.shape)
-    arguments = Gather(source, target, count, *zip(*axes, strict=True), len(axes), layout.item_bytes)
-    device.run(None, (Launch(kernels.GATHER, divide_up(count, 256)),), arguments, stream)
+    shape, strides = zip(*axes, strict=True)
+    sizes = {"count": math.prod(shape), "dimensions": len(axes), "item_bytes": layout.item_bytes}
+    device.gather(GATHER(source=source, target=target, shape=shape, strides=strides, **sizes), stream)

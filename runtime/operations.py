@@ -6,20 +6,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from qgen.codegen.cuda.decoder import Decoder
+from qgen.codegen.arguments import ACTIVATIONS, FLOAT_TYPES, OPERANDS
 from qgen.codegen.errors import Error
-from qgen.runtime.arguments import ACTIVATIONS, TYPES, type_name
-from qgen.runtime.arrays import Kind, Layout, View, kind_of
+from qgen.codegen.format import Format
+from qgen.runtime.arrays import Layout, kind_of, type_name
 from qgen.runtime.device import Device
 from qgen.runtime.launcher import Launcher
-from qgen.runtime.plans import Shape
-from qgen.runtime.rules import plan_for
-from qgen.runtime.variants import look_up_plan
+from qgen.runtime.problem import Problem
 from qgen.runtime.weights import MAX_LENGTH, Weights
 
 ArrayT = TypeVar("ArrayT")
 MAX_EXPERTS = 4096
-_NO_POINTERS, _NO_LAYOUTS = (0, 0, 0), (None, None, None)
 
 
 def matmul(
@@ -39,7 +36,9 @@ def matmul(
     With `batch_invariant`, a token's result has the same bits in a batch of any size.
     torch and CuPy arrays are multiplied on their library's current stream, and PyCUDA arrays on `stream`.
     """
-    result: ArrayT = _multiply(x, weights, None, bias, gate, gate_bias, activation, batch_invariant, stream)
+    _check_weights(weights, 2)
+    operands = {"x": x, "bias": bias, "gate_bias": gate_bias}
+    result: ArrayT = _multiply(operands, weights, gate, activation, batch_invariant, stream)
     return result
 
 
@@ -62,7 +61,9 @@ def matmul_experts(
     """
     if ids is None:
         raise Error("matmul_experts needs an array of ids")
-    result: ArrayT = _multiply(x, weights, ids, bias, gate, gate_bias, activation, batch_invariant, stream)
+    _check_weights(weights, 3)
+    operands = {"x": x, "ids": checked_ids(ids, -1, weights.shape[0], "expert"), "bias": bias, "gate_bias": gate_bias}
+    result: ArrayT = _multiply(operands, weights, gate, activation, batch_invariant, stream)
     return result
 
 
@@ -76,52 +77,42 @@ def embedding(ids: ArrayT, weights: Weights, *, dtype: Any = "float32", stream: 
     with device:
         handle = kind.stream(device, stream)
         pointer, layout, _owner = kind.view(checked_ids(ids, 0, weights.rows, "row"), device)
-        launcher = _look_up_launcher(device, weights.decoder, weights.shape, layout, name)
+        launcher = _look_up_launcher(device, weights.format, weights.shape, layout, name)
         result, y = kind.empty(ids, (*layout.shape, weights.columns), name, device)
         if launcher:
-            launcher(weights, weights, (0, pointer, 0, 0), y, handle, kind)
+            launcher(weights.matrix, weights.matrix, (pointer,), y, handle, kind)
         finished: ArrayT = kind.finish(result, device)
     return finished
 
 
 def _multiply(
-    x: Any,
-    weights: Weights,
-    ids: Any,
-    bias: Any,
-    gate: Weights | None,
-    gate_bias: Any,
-    activation: str,
-    invariant: bool,
-    stream: Any,
+    operands: dict[str, Any], weights: Weights, gate: Weights | None, activation: str, invariant: bool, stream: Any
 ) -> Any:
-    _check_weights(weights, 2 if ids is None else 3)
-    if gate is not None or gate_bias is not None:
+    """An operand that is absent is None."""
+    if gate is not None or operands["gate_bias"] is not None:
         _check_gate(gate, weights, activation)
-    kind, device = kind_of(x), weights.device
+    x, device = operands["x"], weights.device
     if not device.is_current():  # rare, and entering it would take a tenth of a call's time
         with device:
-            return _multiply(x, weights, ids, bias, gate, gate_bias, activation, invariant, stream)
+            return _multiply(operands, weights, gate, activation, invariant, stream)
+    kind = kind_of(x)
     handle = kind.stream(device, stream)
-    pointer, layout, _owner = kind.view(x, device)
-    pointers, layouts = _NO_POINTERS, _NO_LAYOUTS
-    if ids is not None or bias is not None or gate_bias is not None:
-        others = {"ids": checked_ids(ids, -1, weights.shape[0], "expert"), "bias": bias, "gate_bias": gate_bias}
-        pointers, layouts, _owners = zip(*[_view(kind, device, *other) for other in others.items()], strict=True)
+    pointers, layouts, owners = [], [], []
+    for name, array in operands.items():
+        if array is None:
+            continue
+        if array is not x and (other := kind_of(array)) is not kind:
+            raise Error(f"x is a {kind.name} array, so {name} must be one too, not a {other.name} array")
+        pointer, layout, owner = kind.view(array, device)
+        pointers.append(pointer)
+        layouts.append((name, layout))
+        owners.append(owner)
     gating = activation if gate else None
-    launcher, shape = _launcher(device, weights.decoder, weights.shape, gating, invariant, layout, *layouts)
-    result, y = kind.empty(x, shape, layout.dtype, device)
+    launcher, shape, dtype = _launcher(device, weights.format, weights.shape, gating, invariant, *layouts)
+    result, y = kind.empty(x, shape, dtype, device)
     if launcher:
-        launcher(weights, gate or weights, (pointer, *pointers), y, handle, kind)
+        launcher(weights.matrix, (gate or weights).matrix, pointers, y, handle, kind)
     return kind.finish(result, device)
-
-
-def _view(kind: Kind, device: Device, name: str, array: Any) -> View | tuple[int, None, None]:
-    if array is None:
-        return 0, None, None
-    if (other := kind_of(array)) is not kind:
-        raise Error(f"x is a {kind.name} array, so {name} must be one too, not a {other.name} array")
-    return kind.view(array, device)
 
 
 def _check_weights(weights: object, dimensions: int) -> None:
@@ -165,23 +156,22 @@ def _count_ids(ids: Layout) -> int:
 @lru_cache(maxsize=4096)
 def _launcher(
     device: Device,
-    decoder: Decoder,
+    format: Format,
     weights: tuple[int, ...],
     activation: str | None,
     invariant: bool,
-    x: Layout,
-    ids: Layout | None,
-    *biases: Layout | None,
-) -> tuple[Launcher | None, tuple[int, ...]]:
-    """Checks the arrays. Returns the result's shape too, and no launcher if that is empty."""
-    *experts, rows, columns = weights
-    if x.dtype not in TYPES:
+    *named: tuple[str, Layout],
+) -> tuple[Launcher | None, tuple[int, ...], str]:
+    """Checks the operands. Returns the result's shape and dtype too, and no launcher if the result is empty."""
+    (*experts, rows, columns), layouts = weights, dict(named)
+    x, ids = layouts["x"], layouts.get("ids")
+    if x.dtype not in FLOAT_TYPES:
         raise Error(f"x must be float32, float16 or bfloat16, not {x.dtype}")
     if x.shape[-1:] != (columns,):
         raise Error(f"the weights have {columns} columns, but x has the shape {list(x.shape)}")
-    for bias in biases:
-        if bias and (bias.shape, bias.dtype) != (weights[:-1], x.dtype):
-            raise Error(f"a bias must be {x.dtype} {list(weights[:-1])}, not {bias.dtype} {list(bias.shape)}")
+    for name, layout in named:
+        if OPERANDS[name].axes == "rows" and (layout.shape, layout.dtype) != (weights[:-1], x.dtype):
+            raise Error(f"{name} must be {x.dtype} {list(weights[:-1])}, not {layout.dtype} {list(layout.shape)}")
     if ids and (not ids.shape or x.shape[:-1] not in (ids.shape, (*ids.shape[:-1], 1))):
         raise Error(f"x is [..., 1 or k, columns] and ids [..., k], not {list(x.shape)} and {list(ids.shape)}")
     if experts and experts[0] > MAX_EXPERTS:
@@ -189,16 +179,15 @@ def _launcher(
     tokens = _count_ids(ids) if ids else _count("tokens", x.shape[:-1])
     result = (*(ids.shape if ids else x.shape[:-1]), rows)
     if not tokens:
-        return None, result
-    shape = Shape(rows, columns, tokens, sum(experts), activation is not None)
-    plan = plan_for(device.gpu, decoder, shape, bool(invariant))
-    return Launcher(device, decoder.spec, plan, x.dtype, (x, ids, *biases), activation), result
+        return None, result, x.dtype
+    plan = device.plan(Problem(format, rows, columns, tokens, sum(experts), activation, bool(invariant)))
+    return Launcher(device, plan, x.dtype, layouts), result, x.dtype
 
 
 @lru_cache(maxsize=4096)
 def _look_up_launcher(
-    device: Device, decoder: Decoder, weights: tuple[int, int], ids: Layout, dtype: str
+    device: Device, format: Format, weights: tuple[int, int], ids: Layout, dtype: str
 ) -> Launcher | None:
     if not (count := _count_ids(ids)):
         return None
-    return Launcher(device, decoder.spec, look_up_plan(decoder, Shape(*weights, count)), dtype, (None, ids))
+    return Launcher(device, device.plan_look_up(Problem(format, *weights, tokens=count)), dtype, {"ids": ids})

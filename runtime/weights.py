@@ -6,20 +6,20 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from qgen.codegen.cuda import kernels
-from qgen.codegen.cuda.decoder import decoder_for
-from qgen.codegen.cuda.repack import ByteMap, repack_for
-from qgen.codegen.cuda.tile import TILE_ROWS
+from qgen.codegen.arguments import MATRIX, PRODUCT, REPACK
+from qgen.codegen.codec.records import gather
+from qgen.codegen.codec.rows import columns_of
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format
 from qgen.codegen.language.expressions import Array
-from qgen.codegen.reference.codec import columns_of
-from qgen.codegen.reference.records import gather
-from qgen.runtime.arguments import TYPES, Product, Repack, type_name
+from qgen.codegen.lowering.decoder import Decoder
+from qgen.codegen.lowering.repack import ByteMap, repack_for
+from qgen.codegen.lowering.tile import TILE_COLUMNS, TILE_ROWS
+from qgen.runtime.arrays import NumPy, type_name
 from qgen.runtime.device import Buffer
 from qgen.runtime.devices import open_device
-from qgen.runtime.plans import Launch, Shape, divide_up
-from qgen.runtime.variants import look_up_plan
+from qgen.runtime.launcher import Launcher
+from qgen.runtime.problem import Problem, divide_up
 
 _SLAB_BYTES = 8 << 20  # packed rows pass through the device so many at a time
 _ROW_SCALE_BYTES = 8
@@ -47,11 +47,10 @@ class _Layout(NamedTuple):
     header_bytes: int  # of a row
 
     @classmethod
-    def of(cls, format: Format, shape: tuple[int, ...]) -> Self:
-        matrix = Shape(shape[-2], shape[-1], 0)
-        return cls(
-            math.prod(shape[:-2]), matrix.strips, matrix.blocks * decoder_for(format).tile.size, format.header.size
-        )
+    def of(cls, decoder: Decoder, shape: tuple[int, ...]) -> Self:
+        *experts, rows, columns = shape
+        strip_bytes = divide_up(columns, TILE_COLUMNS) * decoder.tile.size
+        return cls(math.prod(experts), divide_up(rows, TILE_ROWS), strip_bytes, decoder.spec.header.size)
 
     @property
     def row_scales_at(self) -> int:
@@ -75,16 +74,14 @@ class Weights:
         layout, matrices = self._layout, packed.reshape(self._layout.matrices, self.rows, -1)
         headers = np.ascontiguousarray(matrices[..., : format.header.size])
         with self.device:
-            self.device.prepare([(format, kernels.TO_TILES), (format, kernels.ROW_GAINS)])
-            self.device.upload(self.pointers[1], self._row_scales(headers))
+            self.device.upload(self.matrix.row_scales, self._row_scales(headers))
             if headers.size:
                 self.device.upload(self.buffer.pointer + layout.headers_at, headers)
-            for rows, slab, arguments, blocks in self._slabs(matrices, repack_for(self.decoder).to_tiles):
+            for rows, slab, arguments in self._slabs(matrices, repack_for(self.decoder).to_tiles):
                 self.device.upload(slab, np.ascontiguousarray(rows))
-                self.device.run(format, (Launch(kernels.TO_TILES, blocks),), arguments)
-            strips = layout.matrices * layout.strips
-            whole = Product(*self.pointers, rows=TILE_ROWS * strips, columns=self.columns)
-            self.device.run(format, (Launch(kernels.ROW_GAINS, divide_up(strips, 2), 64),), whole)
+                self.device.repack(arguments, to_tiles=True)
+            all_rows = TILE_ROWS * layout.matrices * layout.strips
+            self.device.find_gains(format, PRODUCT(weights=self.matrix, rows=all_rows, columns=self.columns))
             self.device.synchronize()  # kernels read weights before they wait for the work ahead of them
 
     @classmethod
@@ -95,17 +92,25 @@ class Weights:
         return weights
 
     @staticmethod
-    def bytes_needed(format: Format, shape: tuple[int, ...]) -> int:
-        return _Layout.of(format, shape).size
+    def bytes_needed(format: Format, shape: tuple[int, ...], device: object) -> int:
+        return _Layout.of(open_device(device).target.lower(format), shape).size
 
     def _describe(self, format: Format, shape: tuple[int, ...], device: object, buffer: Buffer | None) -> None:
-        self.format, self.device, self.decoder = format, open_device(device), decoder_for(format)
-        self.shape, (self.rows, self.columns), self._layout = shape, shape[-2:], _Layout.of(format, shape)
+        self.format, self.device = format, open_device(device)
+        self.decoder = self.device.target.lower(format)
+        self.shape, (self.rows, self.columns), self._layout = shape, shape[-2:], _Layout.of(self.decoder, shape)
         if buffer and buffer.size != self._layout.size:
             raise Error(f"{self} take {self._layout.size} bytes, not {buffer.size}")
         with self.device:
             self.buffer = buffer or self.device.allocate(self._layout.size)
-        self.pointers = self.buffer.pointer, self.buffer.pointer + self._layout.row_scales_at  # the struct Matrix
+        self.matrix = self._matrix(0)
+
+    def _matrix(self, index: int) -> Any:
+        """The struct Matrix, from one matrix of a stack on."""
+        layout, start = self._layout, self.buffer.pointer
+        strip = index * layout.strips
+        row_scales = start + layout.row_scales_at + strip * TILE_ROWS * _ROW_SCALE_BYTES
+        return MATRIX(tiles=start + strip * layout.strip_bytes, row_scales=row_scales)
 
     def __repr__(self) -> str:
         return f"<Weights {self.format.name} {' x '.join(map(str, self.shape))} on {self.device.name}>"
@@ -132,8 +137,8 @@ class Weights:
         """The bytes that it was made from, in their canonical form."""
         packed = np.empty((self._layout.matrices, self.rows, self.format.row_bytes(self.columns)), np.uint8)
         with self.device:
-            for rows, slab, arguments, blocks in self._slabs(packed, repack_for(self.decoder).to_rows):
-                self.device.run(self.format, (Launch(kernels.TO_ROWS, blocks),), arguments)
+            for rows, slab, arguments in self._slabs(packed, repack_for(self.decoder).to_rows):
+                self.device.repack(arguments, to_tiles=False)
                 self.device.download(slab, rows)
             headers = np.empty_like(packed[..., : self.format.header.size], order="C")
             if headers.size:
@@ -144,15 +149,11 @@ class Weights:
     def dequantize(self, dtype: Any = "float32") -> Array:
         """The weights as a NumPy array, decoded on the device."""
         values = np.empty((self._layout.matrices, self.rows, self.columns), type_name(dtype))
-        plan = look_up_plan(self.decoder, Shape(self.rows, self.columns, self.rows))
-        arguments = Product(rows=self.rows, columns=self.columns, tokens=self.rows, type=TYPES[values.dtype.name])
+        plan = self.device.plan_look_up(Problem(self.format, self.rows, self.columns, tokens=self.rows))
         with self.device:
-            out = self.device.allocate(values[0].nbytes)
+            launcher, out = Launcher(self.device, plan, values.dtype.name, {}), self.device.allocate(values[0].nbytes)
             for index, matrix in enumerate(values):
-                arguments.tiles = self.pointers[0] + index * self._layout.strips * self._layout.strip_bytes
-                arguments.row_scales = self.pointers[1] + index * self._layout.strips * TILE_ROWS * _ROW_SCALE_BYTES
-                arguments.y = out.pointer
-                self.device.run(self.format, plan.launches, arguments)
+                launcher(self._matrix(index), self.matrix, (), out.pointer, 0, NumPy())
                 self.device.download(out.pointer, matrix)
         return values.reshape(self.shape)
 
@@ -165,25 +166,28 @@ class Weights:
             scales[:, : self.rows, 0] = self.format.evaluate(self.decoder.row_factor, values).reshape(-1, self.rows)
         return scales
 
-    def _slabs(self, matrices: Array, byte_map: ByteMap) -> Iterator[tuple[Array, int, Repack, int]]:
-        """Runs of whole strips: their packed rows, a place for those on the device, and the repack's launch."""
+    def _slabs(self, matrices: Array, byte_map: ByteMap) -> Iterator[tuple[Array, int, Any]]:
+        """Runs of whole strips: their packed rows, a place for those on the device, and the repack's arguments."""
         spec, period, row_bytes = self.format, repack_for(self.decoder).period, matrices.shape[-1]
         step = TILE_ROWS * max(1, _SLAB_BYTES // (TILE_ROWS * row_bytes))
         slab = self.device.allocate(min(step, self.rows) * row_bytes)
         outputs, terms = self.device.to_device(byte_map.outputs), self.device.to_device(byte_map.terms)
-        arguments = Repack(
-            slab.pointer, 0, outputs.pointer, terms.pointer, self._layout.strip_bytes, len(byte_map.outputs)
+        arguments = REPACK(
+            packed=slab.pointer,
+            outputs=outputs.pointer,
+            terms=terms.pointer,
+            strip_bytes=self._layout.strip_bytes,
+            output_count=len(byte_map.outputs),
+            periods=divide_up(self.columns, period),
+            header_bytes=spec.header.size,
+            body_bytes=row_bytes - spec.header.size,
+            period_bytes=period // spec.block * spec.storage.size,
+            period_tile_bytes=period // TILE_COLUMNS * self.decoder.tile.size,
         )
-        arguments.periods = divide_up(self.columns, period)
-        arguments.header_bytes, arguments.body_bytes = spec.header.size, row_bytes - spec.header.size
-        arguments.period_bytes = period // spec.block * spec.storage.size
-        arguments.period_tile_bytes = Shape(0, period, 0).blocks * self.decoder.tile.size
         for index, matrix in enumerate(matrices):
             for first in range(0, self.rows, step):
                 rows = matrix[first : first + step]
-                arguments.tiles = (
-                    self.buffer.pointer + (index * self._layout.strips + first // TILE_ROWS) * self._layout.strip_bytes
-                )
+                arguments.tiles = self._matrix(index).tiles + first // TILE_ROWS * self._layout.strip_bytes
                 arguments.rows = len(rows)
-                yield rows, slab.pointer, arguments, divide_up(len(rows), TILE_ROWS) * arguments.periods
+                yield rows, slab.pointer, arguments
         self.device.synchronize()

@@ -3,9 +3,10 @@ from functools import cache
 from importlib.util import find_spec
 
 import pytest
-from support import open_or_skip
+from support import MY3, open_or_skip
 
 import qgen
+from qgen.cli import main
 from qgen.runtime.devices import open_device
 
 collect_ignore = [] if find_spec("torch") and find_spec("transformers") else ["models", "pytorch"]
@@ -55,3 +56,17 @@ def any_device(request):
 def place(request):
     """A torch device."""
     return request.param
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Runs a command in an empty folder; gives what it printed, with runs of spaces made one."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my.quant").write_text(MY3)
+
+    def run(*words, status=0):
+        returned, printed = main([*map(str, words)]), capsys.readouterr()
+        assert returned == status, printed.err
+        return " ".join((printed.out + printed.err).split())
+
+    return run

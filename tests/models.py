@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from support import ROOT
 
+from qgen.gguf.file import read_gguf
 from qgen.runtime.files import replacing
-from qgen.runtime.gguf_file import read_gguf
 
 LETTERS = [chr(n) for n in (*range(33, 127), *range(161, 173), *range(174, 324))]  # GPT-2's spelling of bytes
 

@@ -8,9 +8,9 @@ import pytest
 
 import qgen
 from qgen.codegen import cases
-from qgen.codegen.cuda.kernels import GATHER
-from qgen.runtime.checks import nmse
+from qgen.codegen.targets.cuda.kernels import GATHER
 from qgen.runtime.devices import open_device
+from qgen.runtime.verify.checks import nmse
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -69,7 +69,7 @@ def open_or_skip(name, arch=None):
     """Another architecture's code needs a newer GPU, and as PTX a driver that is as new as the compiler."""
     try:
         device = open_device(name, arch)
-        device.prepare([(None, GATHER)])
+        device.load_kernels([GATHER])
     except qgen.Error as error:
         if not arch or not re.search("cannot run code|cannot load what", str(error)):
             raise

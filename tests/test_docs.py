@@ -12,7 +12,7 @@ from support import ROOT, format_from
 import qgen
 from qgen.cli import main, parser
 from qgen.cli.show import built_in_by_size, format_row
-from qgen.runtime.tuning_table import read_table
+from qgen.runtime.cuda.plan.table import read_table
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS_A_GPU = ("bench", "tune")

@@ -35,6 +35,10 @@ class Field:
         """How many raw values can be stored."""
         return 3 if self.type == "trit" else 1 << self.bits
 
+    def values_in(self, columns: int) -> int:
+        """How many values it has in a row, or in a block, of so many columns."""
+        return columns // self.per if self.per else 1
+
     def value(self, raw: Array) -> Array:
         """What the raw bits mean, as int64 or float32."""
         if self.type == "f16":

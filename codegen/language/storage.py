@@ -10,12 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from qgen.codegen.language import limits
+from qgen.codegen.language.codings import TRITS_PER_BYTE
 from qgen.codegen.language.expressions import Array, Expr, Mistake, Position
 from qgen.codegen.language.fields import Field
 from qgen.codegen.language.syntax import Statement, position
 from qgen.codegen.language.tables import Table, evaluate_integers
-
-TRITS_PER_BYTE = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,15 +45,11 @@ class Storage:
         return range(8 * byte, 8 * byte + 8)
 
 
-def _count(field: Field, block: int) -> int:
-    return block // field.per if field.per else 1
-
-
 def store_in_order(fields: Sequence[Field], block: int) -> Storage:
     """Each field's values follow the last field's, bit against bit. Trits take whole bytes."""
     claims, end = _Claims(fields, block), 0
     for field in fields:
-        count = _count(field, block)
+        count = field.values_in(block)
         if field.type == "trit":
             end = -(-end // 8) * 8
             for index in range(count):
@@ -79,7 +74,7 @@ def store_as_placed(
         if name not in by_name:
             raise Mistake(place.at, f"{name} is not a field of the block (`per row` fields go in the row's header)")
         field = by_name[name]
-        indices = _indices(field, _count(field, block), index, place.at)
+        indices = _indices(field, field.values_in(block), index, place.at)
         variables = {str(index.parts[1]): indices} if index else {}
         low = 0
         for piece, width in zip(pieces, _widths(field, pieces, place.at), strict=True):
@@ -179,7 +174,7 @@ class _Claims:
         starts |= {("trit", byte): size + 2 * len(gray_words) + TRITS_PER_BYTE * n for n, byte in enumerate(trit_bytes)}
         positions = {}
         for field in self.fields:
-            positions[field.name] = np.empty((_count(field, self.block), field.bits), np.int64)
+            positions[field.name] = np.empty((field.values_in(self.block), field.bits), np.int64)
             for index, bit in np.ndindex(positions[field.name].shape):
                 if (field.name, index, bit) not in self.places:
                     raise Mistake(field.at, f"the layout has no place for {field.name}[{index}]")

@@ -8,8 +8,8 @@ from types import ModuleType
 
 import numpy as np
 
+from qgen.codegen.codec.modules import module_of
 from qgen.codegen.language.expressions import Array
-from qgen.codegen.reference.modules import module_of
 
 Module = ModuleType
 

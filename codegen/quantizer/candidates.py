@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qgen.codegen.codec.modules import module_of
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.spec import Spec
@@ -17,7 +18,6 @@ from qgen.codegen.quantizer.groups import units_of
 from qgen.codegen.quantizer.plan import Plan, plans
 from qgen.codegen.quantizer.readings import Reading, readings, reductions, span_size
 from qgen.codegen.quantizer.search import Search
-from qgen.codegen.reference.modules import module_of
 
 Raws = dict[str, Array]
 
@@ -152,7 +152,7 @@ def _outcome(spec: Spec, reading: Reading, plan: Plan, values: Array, importance
     for field in spec.fields_of(spec.scale, spec.offset, spec.level):
         if field.name not in raws:
             raw = reading.held.get(field.name, 0) % (1 << field.bits)
-            raws[field.name] = xp.full((count, span // (field.per or span)), raw)
+            raws[field.name] = xp.full((count, field.values_in(span)), raw)
     squares = search.groups.units[::per_span].astype(np.float64) ** 2
     return _Outcome(raws, errors * squares, plain_errors * squares, wished_errors * squares, search.out_of_reach(free))
 

@@ -5,14 +5,14 @@ import math
 import ml_dtypes
 import numpy as np
 
+from qgen.codegen.codec.modules import module_of
+from qgen.codegen.codec.rows import pack_nearest
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.quantizer.arrays import Module
 from qgen.codegen.quantizer.blas import one_blas_thread
 from qgen.codegen.quantizer.candidates import best_fields
-from qgen.codegen.reference.codec import pack_nearest
-from qgen.codegen.reference.modules import module_of
 
 _LEAST_IMPORTANCE = 1e-6  # of a group's largest, so that no weight is free to go anywhere
 

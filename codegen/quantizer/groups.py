@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qgen.codegen.codec.modules import module_of
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.quantizer.arrays import divide, run_maxima, run_sums, spread, where
 from qgen.codegen.quantizer.rounding import Rounder
-from qgen.codegen.reference.modules import module_of
 
 # A slack is how many steps past the last level the largest weight is put. An anchor is the point of a group's range,
 # from 0 at its lowest weight to 1 at its highest, that the slack leaves in place.

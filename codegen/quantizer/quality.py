@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qgen.codegen.codec.rows import dequantize
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.quantizer.blas import one_blas_thread
 from qgen.codegen.quantizer.candidates import free_errors
 from qgen.codegen.quantizer.chunks import quantize
-from qgen.codegen.reference.codec import dequantize
 
 DEVIATION = 0.02  # of the Gaussian weights that are tried, about that of a real layer
 _ROWS, _LEAST_COLUMNS = 16, 1024

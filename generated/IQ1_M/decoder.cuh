@@ -523,6 +523,8 @@ alignas(16) QGEN_TABLE uint32_t TABLE[4096] = {
 };
 
 struct Decoder {
+    QGEN_STATIC const uint32_t *global_table() { return TABLE; }
+
     static constexpr int TILE_BYTES = 896, SHARED_TABLE_BYTES = 16384, TABLE_COPIES = 1;
     static constexpr int GROUP = 16, MULTIPLIER = 8;
     static constexpr bool SIGNED = true, CANCELS = false;
@@ -532,8 +534,6 @@ struct Decoder {
         uint32_t own[7];
         uint32_t quad[1];
     };
-
-    QGEN_STATIC const uint32_t *global_table() { return TABLE; }
 
     QGEN_STATIC void load(Tile &w, const uint8_t *tile, int lane) {
         load_plane<0, 16>(w.own, tile + 0, lane);
@@ -571,7 +571,6 @@ struct Decoder {
         return 0;
     }
 
-  private:
     // Where the bits lie. The index is known when a kernel is compiled, so no switch is left in it.
     QGEN_STATIC uint32_t entry(const Tile &w, int i) {
         switch (i) {

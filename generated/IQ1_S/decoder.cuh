@@ -267,6 +267,8 @@ alignas(16) QGEN_TABLE uint32_t TABLE[2048] = {
 };
 
 struct Decoder {
+    QGEN_STATIC const uint32_t *global_table() { return TABLE; }
+
     static constexpr int TILE_BYTES = 816, SHARED_TABLE_BYTES = 8192, TABLE_COPIES = 1;
     static constexpr int GROUP = 32, MULTIPLIER = 8;
     static constexpr bool SIGNED = true, CANCELS = false;
@@ -276,8 +278,6 @@ struct Decoder {
         uint32_t own[6];
         uint32_t quad[2];
     };
-
-    QGEN_STATIC const uint32_t *global_table() { return TABLE; }
 
     QGEN_STATIC void load(Tile &w, const uint8_t *tile, int lane) {
         load_plane<0, 16>(w.own, tile + 0, lane);
@@ -314,7 +314,6 @@ struct Decoder {
         return 0;
     }
 
-  private:
     // Where the bits lie. The index is known when a kernel is compiled, so no switch is left in it.
     QGEN_STATIC uint32_t entry(const Tile &w, int i) {
         switch (i) {

@@ -75,6 +75,8 @@ alignas(16) QGEN_TABLE uint32_t TABLE[512] = {
 };
 
 struct Decoder {
+    QGEN_STATIC const uint32_t *global_table() { return TABLE; }
+
     static constexpr int TILE_BYTES = 1248, SHARED_TABLE_BYTES = 32768, TABLE_COPIES = 16;
     static constexpr int GROUP = 16, MULTIPLIER = 2;
     static constexpr bool SIGNED = true, CANCELS = false;
@@ -85,8 +87,6 @@ struct Decoder {
         uint32_t own[6];
         uint32_t quad[1];
     };
-
-    QGEN_STATIC const uint32_t *global_table() { return TABLE; }
 
     QGEN_STATIC void load(Tile &w, const uint8_t *tile, int lane) {
         load_plane<0, 16>(w.codes, tile + 0, lane);
@@ -124,7 +124,6 @@ struct Decoder {
         return 0;
     }
 
-  private:
     // Where the bits lie. The index is known when a kernel is compiled, so no switch is left in it.
     QGEN_STATIC uint32_t entry(const Tile &w, int i) {
         switch (i) {

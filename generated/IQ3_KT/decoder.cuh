@@ -8,6 +8,8 @@
 namespace qgen::format_IQ3_KT {
 
 struct Decoder {
+    QGEN_STATIC const uint32_t *global_table() { return nullptr; }
+
     static constexpr int TILE_BYTES = 1600, SHARED_TABLE_BYTES = 0, TABLE_COPIES = 1;
     static constexpr int GROUP = 32, MULTIPLIER = 1;
     static constexpr bool SIGNED = true, CANCELS = false;
@@ -17,8 +19,6 @@ struct Decoder {
         uint32_t codes[4];
         uint32_t own[9];
     };
-
-    QGEN_STATIC const uint32_t *global_table() { return nullptr; }
 
     QGEN_STATIC void load(Tile &w, const uint8_t *tile, int lane) {
         load_plane<0, 16>(w.codes, tile + 0, lane);
@@ -49,7 +49,7 @@ struct Decoder {
         return 0;
     }
 
-  private:
+    // Where the bits lie. The index is known when a kernel is compiled, so no switch is left in it.
     QGEN_STATIC uint32_t level(int column, uint32_t f_index) {
         switch (column) {
             case 0: return uint32_t(magnitude(int32_t(bytesum((((f_index + 4096u) * 0xcbac1fedu) & 0x3f3f3f3fu), 0xffffff82u))));
@@ -62,8 +62,6 @@ struct Decoder {
             default: return uint32_t(magnitude(int32_t(bytesum((((f_index + 4096u) * 0x60b19b21u) & 0x3f3f3f3fu), 0xffffff82u))));
         }
     }
-
-    // Where the bits lie. The index is known when a kernel is compiled, so no switch is left in it.
     QGEN_STATIC uint32_t level_f_index(const Tile &w, int i) {
         switch (i) {
             case 0: return extract(w.own[0], 16, 16);

@@ -8,6 +8,8 @@
 namespace qgen::format_IQ4_KT {
 
 struct Decoder {
+    QGEN_STATIC const uint32_t *global_table() { return nullptr; }
+
     static constexpr int TILE_BYTES = 2064, SHARED_TABLE_BYTES = 0, TABLE_COPIES = 1;
     static constexpr int GROUP = 32, MULTIPLIER = 1;
     static constexpr bool SIGNED = true, CANCELS = false;
@@ -17,8 +19,6 @@ struct Decoder {
         uint32_t own[16];
         uint32_t quad[1];
     };
-
-    QGEN_STATIC const uint32_t *global_table() { return nullptr; }
 
     QGEN_STATIC void load(Tile &w, const uint8_t *tile, int lane) {
         load_plane<0, 16>(w.own, tile + 0, lane);
@@ -49,7 +49,7 @@ struct Decoder {
         return 0;
     }
 
-  private:
+    // Where the bits lie. The index is known when a kernel is compiled, so no switch is left in it.
     QGEN_STATIC uint32_t level(int column, uint32_t f_half, uint32_t f_index) {
         switch (column) {
             case 0: return bytesum(((((f_index + (0x8000u * f_half)) + 4096u) * 0xcbac1fedu) & 0x3f3f3f3fu), 0xffffff82u);
@@ -58,8 +58,6 @@ struct Decoder {
             default: return bytesum(((((f_index + (0x8000u * f_half)) + 4096u) * 0xe50c7d11u) & 0x3f3f3f3fu), 0xffffff82u);
         }
     }
-
-    // Where the bits lie. The index is known when a kernel is compiled, so no switch is left in it.
     QGEN_STATIC uint32_t level_f_half(const Tile &w, int i) {
         switch (i) {
             case 0: return extract(w.quad[0], 0, 1);

@@ -8,6 +8,8 @@
 namespace qgen::format_IQ4_XS {
 
 struct Decoder {
+    QGEN_STATIC const uint32_t *global_table() { return nullptr; }
+
     static constexpr int TILE_BYTES = 2176, SHARED_TABLE_BYTES = 0, TABLE_COPIES = 1;
     static constexpr int GROUP = 32, MULTIPLIER = 1;
     static constexpr bool SIGNED = true, CANCELS = false;
@@ -18,8 +20,6 @@ struct Decoder {
         uint32_t own[1];
         uint32_t quad[1];
     };
-
-    QGEN_STATIC const uint32_t *global_table() { return nullptr; }
 
     QGEN_STATIC void load(Tile &w, const uint8_t *tile, int lane) {
         load_plane<0, 16>(w.codes, tile + 0, lane);
@@ -54,7 +54,6 @@ struct Decoder {
         return 0;
     }
 
-  private:
     // Where the bits lie. The index is known when a kernel is compiled, so no switch is left in it.
     QGEN_STATIC uint32_t selectors(const Tile &w, int i) {
         switch (i) {

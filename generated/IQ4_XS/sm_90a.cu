@@ -20,47 +20,67 @@ QGEN_KERNEL(qgen_IQ4_XS_dequantize, qgen::Product, QGEN_THREADS(256)) {
 QGEN_KERNEL(qgen_IQ4_XS_mmvq_tokens1_strips1_lane2_regs128, qgen::Product, QGEN_REGISTERS(128)) {
     using namespace qgen;
     using format_IQ4_XS::Decoder;
+    static_assert(LaneRing<Decoder, 1, 2>::BYTES == 4352);
+    static_assert(GroupColumns<Decoder, 1, 1>::SHARED_BYTES_A_BLOCK == 288);
     mmvq<Decoder, GroupColumns<Decoder, 1, 1>, LaneRing<Decoder, 1, 2>>(arguments);
 }
 
 QGEN_KERNEL(qgen_IQ4_XS_mmvq_tokens4_strips1_lane1_regs112, qgen::Product, QGEN_REGISTERS(112)) {
     using namespace qgen;
     using format_IQ4_XS::Decoder;
+    static_assert(LaneRing<Decoder, 1, 1>::BYTES == 2176);
+    static_assert(FoldedColumns<Decoder, 1>::SHARED_BYTES_A_BLOCK == 0);
     mmvq<Decoder, FoldedColumns<Decoder, 1>, LaneRing<Decoder, 1, 1>>(arguments);
 }
 
 QGEN_KERNEL(qgen_IQ4_XS_mmvq_tokens8_strips1_lane1_regs112, qgen::Product, QGEN_REGISTERS(112)) {
     using namespace qgen;
     using format_IQ4_XS::Decoder;
+    static_assert(LaneRing<Decoder, 1, 1>::BYTES == 2176);
+    static_assert(TokenColumns<Decoder, 8, 1>::SHARED_BYTES_A_BLOCK == 0);
     mmvq<Decoder, TokenColumns<Decoder, 8, 1>, LaneRing<Decoder, 1, 1>>(arguments);
 }
 
 QGEN_KERNEL(qgen_IQ4_XS_mmvq_tokens16_strips2_lane1_regs255, qgen::Product, QGEN_REGISTERS(255)) {
     using namespace qgen;
     using format_IQ4_XS::Decoder;
+    static_assert(LaneRing<Decoder, 2, 1>::BYTES == 4352);
+    static_assert(TokenColumns<Decoder, 16, 2>::SHARED_BYTES_A_BLOCK == 0);
     mmvq<Decoder, TokenColumns<Decoder, 16, 2>, LaneRing<Decoder, 2, 1>>(arguments);
 }
 
 QGEN_KERNEL(qgen_IQ4_XS_mmq_hopper_tokens32_warps8_columns256_depth2_regs255, qgen::Product, QGEN_REGISTERS(255)) {
     using namespace qgen;
     using format_IQ4_XS::Decoder;
+    static_assert(LaneRing<Decoder, 1, 2>::BYTES == 4352);
+    static_assert(OutputTile<32, 8>::BYTES == 16896);
+    static_assert(TokenStages<0, 0>::CONTROL_BYTES == 12);
     mmq_hopper<Decoder, 32, 8, 256, 2>(arguments);
 }
 
 QGEN_KERNEL(qgen_IQ4_XS_mmq_hopper_tokens64_warps8_columns256_depth2_regs255, qgen::Product, QGEN_REGISTERS(255)) {
     using namespace qgen;
     using format_IQ4_XS::Decoder;
+    static_assert(LaneRing<Decoder, 1, 2>::BYTES == 4352);
+    static_assert(OutputTile<64, 8>::BYTES == 33792);
+    static_assert(TokenStages<0, 0>::CONTROL_BYTES == 12);
     mmq_hopper<Decoder, 64, 8, 256, 2>(arguments);
 }
 
 QGEN_KERNEL(qgen_IQ4_XS_mmq_hopper_tokens128_warps8_columns128_depth2_regs255, qgen::Product, QGEN_REGISTERS(255)) {
     using namespace qgen;
     using format_IQ4_XS::Decoder;
+    static_assert(LaneRing<Decoder, 1, 2>::BYTES == 4352);
+    static_assert(OutputTile<128, 8>::BYTES == 67584);
+    static_assert(TokenStages<0, 0>::CONTROL_BYTES == 12);
     mmq_hopper<Decoder, 128, 8, 128, 2>(arguments);
 }
 
 QGEN_KERNEL(qgen_IQ4_XS_mmq_hopper_tokens256_warps8_columns128_depth2_regs255, qgen::Product, QGEN_REGISTERS(255)) {
     using namespace qgen;
     using format_IQ4_XS::Decoder;
+    static_assert(LaneRing<Decoder, 1, 2>::BYTES == 4352);
+    static_assert(OutputTile<256, 8>::BYTES == 135168);
+    static_assert(TokenStages<0, 0>::CONTROL_BYTES == 12);
     mmq_hopper<Decoder, 256, 8, 128, 2>(arguments);
 }

@@ -13,6 +13,8 @@ alignas(16) QGEN_TABLE uint32_t TABLE[16] = {
 };
 
 struct Decoder {
+    QGEN_STATIC const uint32_t *global_table() { return TABLE; }
+
     static constexpr int TILE_BYTES = 2816, SHARED_TABLE_BYTES = 64, TABLE_COPIES = 1;
     static constexpr int GROUP = 16, MULTIPLIER = 1;
     static constexpr bool SIGNED = true, CANCELS = false;
@@ -24,8 +26,6 @@ struct Decoder {
         uint32_t duo[1];
         uint32_t quad[1];
     };
-
-    QGEN_STATIC const uint32_t *global_table() { return TABLE; }
 
     QGEN_STATIC void load(Tile &w, const uint8_t *tile, int lane) {
         load_plane<0, 16>(w.codes, tile + 0, lane);
@@ -62,7 +62,6 @@ struct Decoder {
         return 0;
     }
 
-  private:
     // Where the bits lie. The index is known when a kernel is compiled, so no switch is left in it.
     QGEN_STATIC uint32_t codes(const Tile &w, int i) {
         switch (i) {

@@ -85,7 +85,7 @@ QGEN_DEVICE uint32_t negate_positive(uint32_t bytes) { return 0x01010100 - bytes
 QGEN_DEVICE uint32_t negate_natural(uint32_t bytes) { return (0x80808080 - bytes) ^ 0x80808080; }
 QGEN_DEVICE uint32_t negate_any(uint32_t bytes) { return (0x80808080 - (bytes & 0x7f7f7f7f)) ^ (~bytes & 0x80808080); }
 
-// Copies the format's table to the start of shared memory, if it belongs there. A sync_block() must follow.
+// Copies the format's table to the start of shared memory, if it belongs there. A sync_threads() must follow.
 template <class F> QGEN_DEVICE const uint32_t *stage_table(uint8_t *shared) {
     if constexpr (F::SHARED_TABLE_BYTES > 0) {
         QGEN_IN_FOURS for (uint32_t i = threadIdx.x; i < F::SHARED_TABLE_BYTES / 16; i += blockDim.x) {

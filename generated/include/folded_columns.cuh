@@ -17,23 +17,23 @@ template <class F, int STRIPS_> class FoldedColumns {
     static constexpr int SHARED_BYTES_A_BLOCK = 0;
 
     QGEN_DEVICE FoldedColumns(const Product &p, const TokenTile &tokens, uint8_t *)
-        : blocks(p.in_scratch<const PreparedBlock>(0)),
+        : panels(p.in_scratch<const PreparedPanel>(0)),
           lane(quad_index() % 4 < tokens.count ? lane_index() % 16 : place_in_quad()) {}
 
-    QGEN_DEVICE void start(const Product &, int block) {
-        QGEN_UNROLL for (int piece = 0; piece < PIECES; piece++) fetch_piece(block, piece);
-        fetch_sums<F>(x_sums, blocks[block], lane);
+    QGEN_DEVICE void start(const Product &, int panel) {
+        QGEN_UNROLL for (int piece = 0; piece < PIECES; piece++) fetch_piece(panel, piece);
+        fetch_sums<F>(x_sums, panels[panel], lane);
     }
 
     QGEN_DEVICE void clear() { results = {}; }
 
-    QGEN_DEVICE void multiply(const typename F::Tile (&w)[STRIPS], const uint32_t *table, int, int next_block) {
+    QGEN_DEVICE void multiply(const typename F::Tile (&w)[STRIPS], const uint32_t *table, int, int next_panel) {
         GroupValues<F> values[STRIPS];
         QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
             values[strip].decode(w[strip]);
             if constexpr (F::HAS_OFFSET) add_offsets(results.offsets[strip], values[strip], x_sums);
         }
-        fetch_sums<F>(x_sums, blocks[next_block], lane);
+        fetch_sums<F>(x_sums, panels[next_panel], lane);
         QGEN_UNROLL for (int group = 0; group < 2 * PIECES; group++) {
             const int piece = group / 2, slot = S::slot_of(group), owner = 2 * result_side() + piece % 2;
             QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
@@ -42,7 +42,7 @@ template <class F, int STRIPS_> class FoldedColumns {
                 add_terms(results.sums[strip][piece % 2], dots(w[strip], table, group),
                           of_group(x_scales[piece], group), scales);
             }
-            if (group % 2) fetch_piece(next_block, piece);
+            if (group % 2) fetch_piece(next_panel, piece);
         }
     }
 
@@ -68,13 +68,13 @@ template <class F, int STRIPS_> class FoldedColumns {
         return c;
     }
 
-    QGEN_DEVICE void fetch_piece(int block, int piece) {
+    QGEN_DEVICE void fetch_piece(int panel, int piece) {
         constexpr int APART = S::PARTS == 1 ? 2 : 0;
-        x_levels[piece] = load16(blocks[block].levels[piece + APART * column_side()][lane]);
-        x_scales[piece] = as_floats(load16(blocks[block].scales[piece + APART * result_side()][place_in_quad() % 2]));
+        x_levels[piece] = load16(panels[panel].levels[piece + APART * column_side()][lane]);
+        x_scales[piece] = as_floats(load16(panels[panel].scales[piece + APART * result_side()][place_in_quad() % 2]));
     }
 
-    const PreparedBlock *blocks;
+    const PreparedPanel *panels;
     int lane;  // whose activations this one reads: columns past the last token repeat the first
     uint4 x_levels[PIECES];
     float4 x_scales[PIECES];

@@ -12,18 +12,18 @@ template <class F, int TOKENS_, int STRIPS_> class GroupColumns {
     using S = Slots<F::GROUP>;
     static constexpr int CHAIN_LENGTH = 8 / S::PARTS;  // the 32-groups whose scales fill 8 columns
 
-    // One block of one token.
-    struct alignas(16) Block {
+    // One panel of one token.
+    struct alignas(16) Panel {
         uint2 levels[32];
         float slots[1 + F::HAS_OFFSET][4][S::COUNT];  // [scales, then sums][owner][slot]
     };
 
   public:
     static constexpr int TOKENS = TOKENS_, STRIPS = STRIPS_, COLUMN_TILES = 1;
-    static constexpr int SHARED_BYTES_A_BLOCK = TOKENS * sizeof(Block);
+    static constexpr int SHARED_BYTES_A_BLOCK = TOKENS * sizeof(Panel);  // for each panel of a token's columns
 
     QGEN_DEVICE GroupColumns(const Product &p, const TokenTile &tile, uint8_t *shared)
-        : x(reinterpret_cast<Block *>(shared)) {
+        : x(reinterpret_cast<Panel *>(shared)) {
         QGEN_UNROLL for (int token = 0; token < TOKENS; token++) inputs[token] = input_of(p, tile.first + token);
         QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
             if (const int64_t at = 128 * thread_in_grid(); at < p.columns * type_bytes(p.type))
@@ -34,24 +34,24 @@ template <class F, int TOKENS_, int STRIPS_> class GroupColumns {
     QGEN_DEVICE void start(const Product &p, int) {
         constexpr int IN_FLIGHT = (4 * STRIPS + TOKENS - 1) / TOKENS;
         const int warps = warp_count();
-        QGEN_ROLLED for (int first = warp_index(); first < p.blocks(); first += IN_FLIGHT * warps) {
+        QGEN_ROLLED for (int first = warp_index(); first < p.panels(); first += IN_FLIGHT * warps) {
             EightValues raw[IN_FLIGHT][TOKENS];
             QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++)
                 QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
                     raw[i][token].load(p, inputs[token], TILE_COLUMNS * (first + i * warps) + 8 * lane_index());
             QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-                if (first + i * warps >= p.blocks()) break;
+                if (first + i * warps >= p.panels()) break;
                 QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
                     store(x[(first + i * warps) * TOKENS + token], quantize(p.type, raw[i][token]));
             }
         }
-        sync_block();
+        sync_threads();
     }
 
     QGEN_DEVICE void clear() { results = {}; }
 
-    QGEN_DEVICE void multiply(const typename F::Tile (&w)[STRIPS], const uint32_t *table, int block, int) {
-        const Block *tokens = x + block * TOKENS;
+    QGEN_DEVICE void multiply(const typename F::Tile (&w)[STRIPS], const uint32_t *table, int panel, int) {
+        const Panel *tokens = x + panel * TOKENS;
         int4 dots[STRIPS][TOKENS][S::PARTS];
         uint2 levels[TOKENS], columns[TOKENS];
         QGEN_UNROLL for (int group = 0; group < 8; group++) {
@@ -89,7 +89,7 @@ template <class F, int TOKENS_, int STRIPS_> class GroupColumns {
     QGEN_DEVICE float4 offsets(int strip, int) const { return results.offsets[strip]; }
 
   private:
-    QGEN_STATIC void store(Block &to, const Quantized &q) {
+    QGEN_STATIC void store(Panel &to, const Quantized &q) {
         const int owner = S::owner_of(quad_index(), S::own_part()), slot = S::slot_of(quad_index());
         const float sum = F::HAS_OFFSET ? group_sum<F::GROUP>(q) : 0;
         to.levels[lane_index()] = q.levels;
@@ -98,7 +98,7 @@ template <class F, int TOKENS_, int STRIPS_> class GroupColumns {
         if constexpr (F::HAS_OFFSET) to.slots[1][owner][slot] = sum;
     }
 
-    QGEN_DEVICE void apply_scales(const typename F::Tile (&w)[STRIPS], const Block *tokens,
+    QGEN_DEVICE void apply_scales(const typename F::Tile (&w)[STRIPS], const Panel *tokens,
                                   const int4 (&dots)[STRIPS][TOKENS][S::PARTS]) {
         QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
             GroupValues<F> values;
@@ -118,7 +118,7 @@ template <class F, int TOKENS_, int STRIPS_> class GroupColumns {
     }
 
     const uint8_t *inputs[TOKENS];
-    Block *x;  // [block][token]
+    Panel *x;  // [panel][token]
     struct {
         float sums[STRIPS][TOKENS][2];
         float4 offsets[STRIPS];

@@ -88,14 +88,14 @@ template <int GROUP> QGEN_DEVICE float group_sum(const Quantized &q) {
     return float(sum) * q.scale;
 }
 
-// One block of 8 tokens, in the order of the fragments. A pair is two 32-groups.
-struct PreparedBlock {
+// One panel of 8 tokens, in the order of the fragments. A pair is two 32-groups.
+struct PreparedPanel {
     uint2 levels[4][32][2];    // [pair][4 * token + t][group of the pair]
     float scales[4][4][2][2];  // [pair][token / 2][group of the pair][token % 2]
     float sums[32][4];         // [4 * token + owner][slot]
 };
 
-template <class F> QGEN_DEVICE void fetch_sums(float *sums, const PreparedBlock &from, int lane) {
+template <class F> QGEN_DEVICE void fetch_sums(float *sums, const PreparedPanel &from, int lane) {
     QGEN_UNROLL for (int slot = 0; slot < Slots<F::GROUP>::COUNT && F::HAS_OFFSET; slot += 2) {
         const uint2 pair = load8(&from.sums[lane][slot]);
         sums[slot] = as_float(pair.x), sums[slot + 1] = as_float(pair.y);

@@ -14,6 +14,8 @@ namespace qgen {
 // Pieces of the tokens, in order. No warp waits for a stage to empty: the last one to leave it starts the next copy.
 template <int BYTES, int WARPS> class TokenStages {
   public:
+    static constexpr int CONTROL_BYTES = sizeof(uint64_t) + sizeof(uint32_t);  // of a stage: its barrier and counter
+
     QGEN_DEVICE TokenStages(uint8_t *memory, uint8_t *control, int stages, const uint8_t *source, int pieces)
         : memory(memory),
           source(source),
@@ -68,36 +70,37 @@ QGEN_DEVICE void stage_sums(float *staged, int warp, const float *sums, float2 r
     static_assert(TOKENS <= 32 * WARPS);
     using Output = OutputTile<TOKENS, WARPS>;
     float *token_scales = staged + TOKENS * Output::PITCH;
-    sync_block();
+    sync_threads();
     if (threadIdx.x < TOKENS) token_scales[threadIdx.x] = token_scale;
-    sync_block();
+    sync_threads();
     QGEN_UNROLL for (int token = 0; token < TOKENS; token += 8) {
         const float2 x = *reinterpret_cast<const float2 *>(token_scales + token + 2 * place_in_quad());
         const float *c = sums + token / 2;
         Output::stage(staged, warp, token,
                       {c[0] * rows.x * x.x, c[1] * rows.x * x.y, c[2] * rows.y * x.x, c[3] * rows.y * x.y});
     }
-    sync_block();
+    sync_threads();
 }
 
-template <class F, int TOKENS, int WARPS, int STAGE_COLUMNS, int DEPTH> QGEN_DEVICE void mmq_hopper(const Product &p) {
+template <class F, int TOKENS, int WARPS, int STAGE_COLUMNS, int DEPTH>
+QGEN_DEVICE void mmq_hopper(const Product &p, uint32_t place = blockIdx.x) {
     constexpr int PAIR_BYTES = TOKENS * 128, STAGE_PAIRS = STAGE_COLUMNS / 64, STAGE_BYTES = STAGE_PAIRS * PAIR_BYTES;
     using Ring = LaneRing<F, 1, DEPTH>;
     using Output = OutputTile<TOKENS, WARPS>;
 
-    const Output output(p);
+    const Output output(p, GridPlace(p, place));
     if (output.tokens.count == 0) return;
     const int warp = warp_index(), strip = smaller(output.first_strip + warp, p.all_strips() - 1);
     uint8_t *rings = shared_memory() + p.stages * STAGE_BYTES, *table_memory = rings + WARPS * Ring::BYTES;
     const uint8_t *tokens =
-        p.scratch + (int64_t(output.tokens.first) * p.blocks() + int64_t(TOKENS) * output.blocks.begin) * 512;
+        p.scratch + (int64_t(output.tokens.first) * p.panels() + int64_t(TOKENS) * output.panels.begin) * 512;
 
-    Ring ring(rings + warp * Ring::BYTES, p, output.tokens.expert, {strip, strip + 1}, output.blocks);
+    Ring ring(rings + warp * Ring::BYTES, p, output.tokens.expert, {strip, strip + 1}, output.panels);
     TokenStages<STAGE_BYTES, WARPS> stages(shared_memory(), table_memory + F::SHARED_TABLE_BYTES, p.stages, tokens,
-                                           output.blocks.size() * (4 / STAGE_PAIRS));
+                                           output.panels.size() * (4 / STAGE_PAIRS));
     const uint32_t *table = stage_table<F>(table_memory);
     const float2 *scales = row_scales(p, output.tokens.expert, strip), row0 = scales[0], row8 = scales[8];
-    sync_block();
+    sync_threads();
     wait_for_inputs();
     stages.start();
 
@@ -107,7 +110,7 @@ template <class F, int TOKENS, int WARPS, int STAGE_COLUMNS, int DEPTH> QGEN_DEV
 
     float sums[TOKENS / 2] = {};
     uint32_t fragments[2][4][4];  // one set is decoded while the tensor cores read the other
-    QGEN_ROLLED for (int block = output.blocks.begin; block < output.blocks.end; block++) {
+    QGEN_ROLLED for (int panel = output.panels.begin; panel < output.panels.end; panel++) {
         typename F::Tile w[1];
         ring.take(w);
         const HalfDecoder<F> decoder(w[0], {row0.y, row8.y});

@@ -10,10 +10,10 @@
 
 namespace qgen {
 
-// Starts to copy one block of the first `count` tiles of 8 tokens.
+// Starts to copy one panel of the first `count` tiles of 8 tokens.
 template <int TILES, int THREADS>
-QGEN_DEVICE void request_tokens(PreparedBlock *stage, const PreparedBlock *from, int64_t stride, int count) {
-    constexpr int CHUNKS = sizeof(PreparedBlock) / 16;
+QGEN_DEVICE void request_tokens(PreparedPanel *stage, const PreparedPanel *from, int64_t stride, int count) {
+    constexpr int CHUNKS = sizeof(PreparedPanel) / 16;
     QGEN_UNROLL for (int first = 0; first < TILES * CHUNKS; first += THREADS) {
         const uint32_t chunk = first + threadIdx.x, tile = chunk / CHUNKS;
         if (tile < count)
@@ -42,8 +42,8 @@ QGEN_DEVICE void multiply_group(float4 &sum, const DecodedGroup<F> &w, uint2 col
 }
 
 template <class F, int TILES, int STRIPS>
-QGEN_DEVICE void multiply_block(float4 (&sums)[STRIPS][TILES], const typename F::Tile (&w)[STRIPS],
-                                const PreparedBlock *x, const uint32_t *table) {
+QGEN_DEVICE void multiply_panel(float4 (&sums)[STRIPS][TILES], const typename F::Tile (&w)[STRIPS],
+                                const PreparedPanel *x, const uint32_t *table) {
     GroupValues<F> values[STRIPS];
     QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
         values[strip].decode(w[strip]);
@@ -68,40 +68,41 @@ QGEN_DEVICE void multiply_block(float4 (&sums)[STRIPS][TILES], const typename F:
     }
 }
 
-template <class F, int TOKENS, int WARPS, int STRIPS> QGEN_DEVICE void mmq_int8(const Product &p) {
+template <class F, int TOKENS, int WARPS, int STRIPS>
+QGEN_DEVICE void mmq_int8(const Product &p, uint32_t place = blockIdx.x) {
     constexpr int TILES = TOKENS / 8;
     using Ring = LaneRing<F, STRIPS, 1>;
     using Output = OutputTile<TOKENS, WARPS * STRIPS>;
 
-    const Output output(p);
+    const Output output(p, GridPlace(p, place));
     if (output.tokens.count == 0) return;
     const int warp = warp_index(), first = output.first_strip + STRIPS * warp,
               tiles = divide_up(output.tokens.count, 8);
-    PreparedBlock *stages = reinterpret_cast<PreparedBlock *>(shared_memory() + F::SHARED_TABLE_BYTES);
-    const PreparedBlock *tokens = p.in_scratch<const PreparedBlock>(0) + int64_t(output.tokens.first / 8) * p.blocks();
-    const auto stage_of = [&](int block) { return stages + block % 2 * TILES; };
-    const auto request = [&](int block) {
-        request_tokens<TILES, 32 * WARPS>(stage_of(block), tokens + block, p.blocks(), tiles);
+    PreparedPanel *stages = reinterpret_cast<PreparedPanel *>(shared_memory() + F::SHARED_TABLE_BYTES);
+    const PreparedPanel *tokens = p.in_scratch<const PreparedPanel>(0) + int64_t(output.tokens.first / 8) * p.panels();
+    const auto stage_of = [&](int panel) { return stages + panel % 2 * TILES; };
+    const auto request = [&](int panel) {
+        request_tokens<TILES, 32 * WARPS>(stage_of(panel), tokens + panel, p.panels(), tiles);
     };
 
     Ring ring(reinterpret_cast<uint8_t *>(stages + 2 * TILES) + warp * Ring::BYTES, p, output.tokens.expert,
-              {first, smaller(first + STRIPS, p.all_strips())}, output.blocks);
+              {first, smaller(first + STRIPS, p.all_strips())}, output.panels);
     const uint32_t *table = stage_table<F>(shared_memory());
     wait_for_inputs();
-    request(output.blocks.begin);
+    request(output.panels.begin);
 
     float4 sums[STRIPS][TILES] = {};
-    QGEN_ROLLED for (int block = output.blocks.begin; block < output.blocks.end; block++) {
+    QGEN_ROLLED for (int panel = output.panels.begin; panel < output.panels.end; panel++) {
         typename F::Tile w[STRIPS];
         ring.take(w);  // waits for all of this thread's copies, so for its share of the tokens too
-        sync_block();
-        if (block + 1 < output.blocks.end) request(block + 1);
-        multiply_block<F>(sums, w, stage_of(block), table);
+        sync_threads();
+        if (panel + 1 < output.panels.end) request(panel + 1);
+        multiply_panel<F>(sums, w, stage_of(panel), table);
     }
 
     let_next_kernel_start();
     float *staged = reinterpret_cast<float *>(shared_memory());
-    sync_block();
+    sync_threads();
     QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
         const float2 factors = row_factors<F>(p, output.tokens.expert, smaller(first + strip, p.all_strips() - 1));
         QGEN_UNROLL for (int tile = 0; tile < TILES; tile++) {
@@ -110,7 +111,7 @@ template <class F, int TOKENS, int WARPS, int STRIPS> QGEN_DEVICE void mmq_int8(
                           {c.x * factors.x, c.y * factors.x, c.z * factors.y, c.w * factors.y});
         }
     }
-    sync_block();
+    sync_threads();
     output.write(p, staged);
 }
 

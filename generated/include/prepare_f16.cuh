@@ -19,11 +19,11 @@ QGEN_DEVICE float peak_of_warp(float peak) {
     QGEN_UNROLL for (int mask = 1; mask < 32; mask *= 2) peak = larger_magnitude(peak, shuffle_xor(peak, mask));
     return peak;
 }
-QGEN_DEVICE float peak_of_block(float peak) {
+QGEN_DEVICE float peak_of_threads(float peak) {
     float *peaks = reinterpret_cast<float *>(shared_memory());
     peak = peak_of_warp(peak);
     if (lane_index() == 0) peaks[threadIdx.x / 32] = peak;
-    sync_block();
+    sync_threads();
     return peak_of_warp(lane_index() < warp_count() ? peaks[lane_index()] : 0);
 }
 
@@ -48,7 +48,7 @@ QGEN_DEVICE uint4 to_chunk(Type type, const EightValues &raw, float gain) {
 QGEN_DEVICE void prepare_f16(const Product &p) {
     constexpr int KEPT = 4;  // chunks that stay in a thread's registers; the rest of a longer token is read twice
     let_next_kernel_start();
-    const int token = blockIdx.x, chunks = p.blocks() * TILE_COLUMNS / 8;
+    const int token = blockIdx.x, chunks = p.panels() * TILE_COLUMNS / 8;
     const uint8_t *input = input_of(p, token);
     for (int at = 128 * threadIdx.x; at < p.columns * type_bytes(p.type); at += 128 * blockDim.x)
         prefetch_to_l2(input + at);
@@ -64,7 +64,7 @@ QGEN_DEVICE void prepare_f16(const Product &p) {
         extra.load(p, input, 8 * chunk);
         peak = peak_of(p.type, extra, peak);
     }
-    const float gain = gain_for(peak_of_block(peak));
+    const float gain = gain_for(peak_of_threads(peak));
     if (threadIdx.x == 0) p.in_scratch<float>(p.token_scales_at)[place] = inverse_of_power(gain);
 
     uint4 *tile = p.in_scratch<uint4>(0) + int64_t(place - line) * chunks;

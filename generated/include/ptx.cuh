@@ -107,10 +107,10 @@ QGEN_DEVICE uint32_t twice(uint32_t pair, int half) {  // the assembler folds th
     return pair;
 }
 
-// ---- Warps and blocks
+// ---- Warps and thread blocks
 
 QGEN_DEVICE void sync_warp() { __syncwarp(); }
-QGEN_DEVICE void sync_block() { __syncthreads(); }
+QGEN_DEVICE void sync_threads() { __syncthreads(); }
 template <class T> QGEN_DEVICE T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane); }
 template <class T> QGEN_DEVICE T shuffle_in_quad(T value, int lane) { return __shfl_sync(~0u, value, lane, 4); }
 template <class T> QGEN_DEVICE T shuffle_xor(T value, int mask) { return __shfl_xor_sync(~0u, value, mask); }

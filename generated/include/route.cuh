@@ -28,7 +28,7 @@ QGEN_DEVICE void sort_tokens(const Product &p) {
     const Routes routes(p);
     int *counts = reinterpret_cast<int *>(shared_memory()), *starts = counts + p.experts;
     for (int expert = threadIdx.x; expert < p.experts; expert += blockDim.x) counts[expert] = 0;
-    sync_block();
+    sync_threads();
     wait_for_inputs();
 
     // Until the tiles are known, a token's place holds its rank within its expert.
@@ -36,9 +36,9 @@ QGEN_DEVICE void sort_tokens(const Product &p) {
         const int64_t id = id_of(p, token);
         routes.places[token] = names_expert(p, id) ? take_number(counts + id) : -1;
     }
-    sync_block();
+    sync_threads();
     if (warp_index() == 0) count_tiles(p, counts, starts);
-    sync_block();
+    sync_threads();
 
     for (int token = threadIdx.x; token < p.tokens; token += blockDim.x) {
         const int expert = int(id_of(p, token)), rank = routes.places[token];

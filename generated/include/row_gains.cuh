@@ -17,9 +17,9 @@ template <class F> QGEN_DEVICE void row_gains(const Product &p) {
     wait_for_inputs();
     if (strip >= p.strips()) return;
     float peaks[2] = {};
-    for (int block = 0; block < p.blocks(); block++) {
+    for (int panel = 0; panel < p.panels(); panel++) {
         typename F::Tile w;
-        F::load(w, p.weights.tiles + (strip * p.blocks() + block) * F::TILE_BYTES, lane_index());
+        F::load(w, p.weights.tiles + (strip * p.panels() + panel) * F::TILE_BYTES, lane_index());
         GroupValues<F> values;
         values.decode(w);
         QGEN_UNROLL for (int half = 0; half < 2; half++)

@@ -12,9 +12,6 @@ template <int GROUP> struct Slots {
 
     QGEN_STATIC int slot_of(int group) { return PARTS == 1 ? group % 2 : group / 4 * 2 + group % 2; }
     QGEN_STATIC int owner_of(int group, int part) { return PARTS == 1 ? group / 2 : 2 * part + group / 2 % 2; }
-    QGEN_STATIC int group_of(int owner, int slot) {
-        return PARTS == 1 ? 2 * owner + slot : slot / 2 * 4 + owner % 2 * 2 + slot % 2;
-    }
 
     // The part that this lane's own weights lie in. Its slots belong to the same part.
     QGEN_STATIC int own_part() { return PARTS == 1 ? 0 : place_in_quad() / 2; }

@@ -16,28 +16,28 @@ template <class F, int TOKENS_, int STRIPS_> class TokenColumns {
 
     QGEN_DEVICE TokenColumns(const Product &p, const TokenTile &tokens, uint8_t *) {
         QGEN_UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++) {
-            x[tile].blocks = p.in_scratch<const PreparedBlock>(0) + int64_t(tokens.first / 8 + tile) * p.blocks();
+            x[tile].panels = p.in_scratch<const PreparedPanel>(0) + int64_t(tokens.first / 8 + tile) * p.panels();
             // Columns past the last token repeat the tile's first, which costs no traffic.
             x[tile].lane = 8 * tile + quad_index() < tokens.count ? lane_index() : place_in_quad();
         }
     }
 
-    QGEN_DEVICE void start(const Product &, int block) {
-        QGEN_UNROLL for (int pair = 0; pair < AHEAD; pair++) fetch_pair(block, pair);
-        fetch_all_sums(block);
+    QGEN_DEVICE void start(const Product &, int panel) {
+        QGEN_UNROLL for (int pair = 0; pair < AHEAD; pair++) fetch_pair(panel, pair);
+        fetch_all_sums(panel);
     }
 
     QGEN_DEVICE void clear() { results = {}; }
 
     // Each piece of the tokens is replaced by a later one as soon as it has been used.
-    QGEN_DEVICE void multiply(const typename F::Tile (&w)[STRIPS], const uint32_t *table, int block, int next_block) {
+    QGEN_DEVICE void multiply(const typename F::Tile (&w)[STRIPS], const uint32_t *table, int panel, int next_panel) {
         GroupValues<F> values[STRIPS];
         QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
             values[strip].decode(w[strip]);
             QGEN_UNROLL for (int tile = 0; tile < COLUMN_TILES && F::HAS_OFFSET; tile++)
                 add_offsets(results.offsets[strip][tile], values[strip], x[tile].sums);
         }
-        fetch_all_sums(next_block);
+        fetch_all_sums(next_panel);
         QGEN_UNROLL for (int group = 0; group < 8; group++) {
             const int held = group / 2 % AHEAD, later = group / 2 + AHEAD;
             QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
@@ -49,7 +49,7 @@ template <class F, int TOKENS_, int STRIPS_> class TokenColumns {
                                   decoded.dots(part, of_group(x[tile].levels[held], group)),
                                   of_group(x[tile].scales[held], group), decoded.scales[part]);
             }
-            if (group % 2) fetch_pair(later < 4 ? block : next_block, later % 4);
+            if (group % 2) fetch_pair(later < 4 ? panel : next_panel, later % 4);
         }
     }
 
@@ -63,20 +63,20 @@ template <class F, int TOKENS_, int STRIPS_> class TokenColumns {
   private:
     static constexpr int AHEAD = 4 / COLUMN_TILES;  // the pairs of groups that wait in registers
 
-    QGEN_DEVICE void fetch_pair(int block, int pair) {
+    QGEN_DEVICE void fetch_pair(int panel, int pair) {
         QGEN_UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++) {
-            const PreparedBlock &from = x[tile].blocks[block];
+            const PreparedPanel &from = x[tile].panels[panel];
             x[tile].levels[pair % AHEAD] = load16(from.levels[pair][x[tile].lane]);
             x[tile].scales[pair % AHEAD] = as_floats(load16(from.scales[pair][place_in_quad()]));
         }
     }
-    QGEN_DEVICE void fetch_all_sums(int block) {
+    QGEN_DEVICE void fetch_all_sums(int panel) {
         QGEN_UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++)
-            fetch_sums<F>(x[tile].sums, x[tile].blocks[block], x[tile].lane);
+            fetch_sums<F>(x[tile].sums, x[tile].panels[panel], x[tile].lane);
     }
 
     struct {
-        const PreparedBlock *blocks;
+        const PreparedPanel *panels;
         int lane;
         uint4 levels[AHEAD];
         float4 scales[AHEAD];

@@ -12,17 +12,14 @@ from qgen.cli.outputs import add_force, check_outputs
 from qgen.cli.plots import check_plot, drawing
 from qgen.cli.terminal import print_table, say, shape_text, tracked
 from qgen.cli.timings import Case, Timing, read_peers, write_timings
-from qgen.codegen.cuda.decoder import decoder_for
+from qgen.codegen.arguments import FLOAT_TYPES
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, files_of
 from qgen.codegen.language.expressions import Array
-from qgen.runtime.arguments import TYPES
-from qgen.runtime.bench import Rotation, Workload, synthetic_weights
+from qgen.gguf.file import GgufFile
 from qgen.runtime.device import Device
 from qgen.runtime.devices import open_device
-from qgen.runtime.gguf_file import GgufFile
-from qgen.runtime.plans import Shape
-from qgen.runtime.rules import plan_for
+from qgen.runtime.verify.bench import Rotation, Workload, synthetic_weights
 
 
 class _Matrix(NamedTuple):
@@ -40,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=options.counts, default="1,8,512", help="counts and ranges, as in 1-4,8 (default: 1,8,512)")
     add("--experts", type=options.positive, default=0, metavar="N", help="time matmul_experts on N matrices")
     add("--top-k", type=options.positive, default=1, metavar="K", help="the experts that a token picks (default: 1)")
-    add("--dtype", choices=TYPES, default="float32", help="of the input and the output (default: float32)")
+    add("--dtype", choices=FLOAT_TYPES, default="float32", help="of the input and the output (default: float32)")
     add("--batch-invariant", action="store_true", help="time the kernels of batch_invariant=True")
     add("--against", type=Path, metavar="TABLE.tsv", help="show the speed-up over the best times in this file")
     add("--tsv", type=Path, metavar="OUT", help="write the times in the columns that --against reads")
@@ -64,11 +61,11 @@ def run(arguments: argparse.Namespace) -> None:
     device = open_device(arguments.device, arguments.arch)
     timings = [timing for matrix in tracked(matrices, "Timing") for timing in _time(matrix, device, arguments, peers)]
     _print(timings)
-    say(f"\n{device.gpu.name}, {device.gpu.arch}, {arguments.dtype} in and out, compiled by {device.compiler.name}.")
+    say(f"\nOn {device.description}; {arguments.dtype} in and out.")
     if arguments.tsv:
         write_timings(arguments.tsv, timings)
     if arguments.plot:
-        _plot(arguments.plot, timings, device.gpu.name)
+        _plot(arguments.plot, timings, str(device))
 
 
 def _matrices(sources: list[Format | GgufFile], arguments: argparse.Namespace) -> Iterator[_Matrix]:
@@ -89,9 +86,8 @@ def _time(matrix: _Matrix, device: Device, arguments: argparse.Namespace, peers:
     fmt, rows, columns, experts, packed = matrix
     top_k = arguments.top_k if experts else 1
     rotation, floor_us = Rotation(fmt, packed(), device, arguments.dtype, top_k), 0.0
-    shapes = [Shape(rows, columns, tokens * top_k, experts) for tokens in arguments.tokens]
-    plans = [plan_for(device.gpu, decoder_for(fmt), shape, arguments.batch_invariant) for shape in shapes]
-    device.prepare((fmt, launch.kernel) for plan in plans for launch in plan.launches)
+    plans = [device.plan(rotation.problem(n)._replace(invariant=arguments.batch_invariant)) for n in arguments.tokens]
+    device.compile(plans)
     for tokens, plan in zip(arguments.tokens, plans, strict=True):
         workload, case = Workload(rotation, tokens), Case(fmt.name, rows, columns, experts, experts and top_k, tokens)
         floor_us = workload.floor() if experts or not floor_us else floor_us

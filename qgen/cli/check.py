@@ -7,10 +7,10 @@ from qgen.cli.terminal import in_parallel, print_table, say, shape_text
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format
 from qgen.codegen.quantizer.quality import DEVIATION, gaussian_quality
-from qgen.runtime.checks import CHECKS, Mismatch, tensor_errors
+from qgen.gguf.file import GgufFile, Tensor
 from qgen.runtime.device import Device
 from qgen.runtime.devices import open_device
-from qgen.runtime.gguf_file import GgufFile, Tensor
+from qgen.runtime.verify.checks import CHECKS, Mismatch, tensor_errors
 
 _TOKENS = (1, 8, 512)
 
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
         failures += _check_model(source, device) if isinstance(source, GgufFile) else []
     if failures:
         raise Error("\n  ".join([f"{len(failures)} checks failed on {device}:", *failures]))
-    say(f"\nAll passed on {device}, with the kernels for {device.gpu.arch} compiled by {device.compiler.name}.")
+    say(f"\nAll passed on {device.description}.")
 
 
 def _check_formats(formats: list[Format], device: Device) -> list[str]:

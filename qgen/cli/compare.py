@@ -15,12 +15,12 @@ from qgen.cli.terminal import print_table, say, tracked
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, format_names, load_format
 from qgen.codegen.text import read_text
-from qgen.runtime.convert.mixes import weight_matrices
-from qgen.runtime.convert.model import relative_error
-from qgen.runtime.convert.sampling import sampled_errors
+from qgen.convert.mixes import weight_matrices
+from qgen.convert.model import relative_error
+from qgen.convert.sampling import sampled_errors
+from qgen.gguf.file import GgufFile, Tensor, read_gguf
+from qgen.gguf.imatrix import write_imatrix
 from qgen.runtime.files import scratch_folder
-from qgen.runtime.gguf_file import GgufFile, Tensor, read_gguf
-from qgen.runtime.imatrix import write_imatrix
 
 if TYPE_CHECKING:
     from qgen.torch.evaluation import Score

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, format_names, load_format
-from qgen.runtime.gguf_file import GgufFile, Tensor, read_gguf
-from qgen.runtime.gguf_header import is_some_model
+from qgen.gguf.file import GgufFile, Tensor, read_gguf
+from qgen.gguf.header import is_some_model
 
 SOURCES = "FORMAT|FILE.quant|MODEL.gguf"
 

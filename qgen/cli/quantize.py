@@ -10,11 +10,11 @@ from qgen.cli.outputs import add_force, check_outputs
 from qgen.cli.terminal import print_table, progress_bar, say, shape_text, size_text
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, files_of
-from qgen.runtime.convert.model import Outcome, convert_model, relative_error
-from qgen.runtime.convert.programs import formats_lacking
-from qgen.runtime.convert.recipe import Step, Target, is_plain, load_target, recipe
-from qgen.runtime.gguf_file import GgufFile, read_gguf
-from qgen.runtime.imatrix import Imatrix, read_imatrix
+from qgen.convert.model import Outcome, convert_model, relative_error
+from qgen.convert.programs import formats_lacking
+from qgen.convert.recipe import Step, Target, is_plain, load_target, recipe
+from qgen.gguf.file import GgufFile, read_gguf
+from qgen.gguf.imatrix import Imatrix, read_imatrix
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

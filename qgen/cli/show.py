@@ -8,11 +8,11 @@ from itertools import groupby
 
 from qgen.cli.options import SOURCES, open_source
 from qgen.cli.terminal import print_table, say, shape_text, size_text
-from qgen.codegen.cuda.decoder import decoder_for
-from qgen.codegen.cuda.tile import TILE_COLUMNS, TILE_ROWS
 from qgen.codegen.format import Format, format_names, load_format
 from qgen.codegen.language.storage import Storage
-from qgen.runtime.gguf_file import GgufFile
+from qgen.codegen.lowering.tile import TILE_COLUMNS, TILE_ROWS
+from qgen.codegen.targets.cuda.target import CUDA
+from qgen.gguf.file import GgufFile
 
 _BYTES_A_LINE = 8
 FORMAT_HEADINGS = ("format", "GGUF id", "bits", "block", "decoded by")
@@ -36,11 +36,11 @@ def built_in_by_size() -> list[Format]:
 
 
 def format_row(fmt: Format) -> tuple[object, ...]:
-    return fmt.name, fmt.id, f"{fmt.bits_per_weight:.5g}", fmt.block, decoder_for(fmt).strategy.title
+    return fmt.name, fmt.id, f"{fmt.bits_per_weight:.5g}", fmt.block, CUDA.lower(fmt).strategy.title
 
 
 def _show_format(fmt: Format) -> None:
-    decoder = decoder_for(fmt)
+    decoder = CUDA.lower(fmt)
     say(
         fmt.name
         + (f" (GGUF type {fmt.id})" if fmt.id is not None else "")

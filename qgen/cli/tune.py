@@ -5,10 +5,10 @@ import argparse
 from qgen.cli import options
 from qgen.cli.terminal import print_table, say, shape_text, tracked
 from qgen.codegen.format import Format
-from qgen.runtime.bench import Rotation, synthetic_weights
-from qgen.runtime.devices import open_device
-from qgen.runtime.tune import SPANS, best_variants
-from qgen.runtime.tuning_table import read_table, table_path, write_table
+from qgen.runtime.cuda.plan.table import read_table, table_path, write_table
+from qgen.runtime.cuda.plan.tune import SPANS, best_variants
+from qgen.runtime.devices import open_cuda_backend
+from qgen.runtime.verify.bench import Rotation, synthetic_weights
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,11 +27,11 @@ def run(arguments: argparse.Namespace) -> None:
             jobs += [(fmt, t.shape[0], t.shape[1]) for t, fmt in options.matrices_of(source) if len(t.shape) == 2]
     for fmt, _, columns in jobs:
         fmt.row_bytes(columns)
-    device = open_device(arguments.device, arguments.arch)
+    device = open_cuda_backend(arguments.device, arguments.arch)
     path, report = table_path(device.gpu), []
     read_table(path)  # a damaged table is refused before any time is spent
     for fmt, rows, columns in tracked(list(dict.fromkeys(jobs)), "Tuning"):
-        results = best_variants(Rotation(fmt, synthetic_weights(fmt, rows, columns), device))
+        results = best_variants(device.gpu, Rotation(fmt, synthetic_weights(fmt, rows, columns), device))
         section = {span: result.variant for span, result in results.items() if result.variant}
         write_table(path, device.gpu, read_table(path) | {(fmt.name, rows, columns): section})
         gains = [f"{result.gain:.0%}" if result.variant else "-" for result in results.values()]

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from gguf import Keys
 
 from qgen.codegen.errors import Error
+from qgen.gguf.file import GgufFile
 from qgen.models.metadata import Metadata
-from qgen.runtime.gguf_file import GgufFile
 
 # Reads one setting of a transformers configuration from the keys that start with the architecture's name.
 Setting = Callable[[Metadata], Any]

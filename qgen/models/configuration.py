@@ -6,11 +6,11 @@ from typing import Any
 from transformers import AutoConfig
 
 from qgen.codegen.errors import Error
+from qgen.gguf.file import GgufFile
 from qgen.models.architectures import Architecture, architecture_of
 from qgen.models.metadata import Metadata
 from qgen.models.positions import rope_parameters
 from qgen.models.vocabulary import Vocabulary
-from qgen.runtime.gguf_file import GgufFile
 
 
 def keys_of(file: GgufFile) -> Metadata:

@@ -9,14 +9,14 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from qgen.codegen.errors import Error
+from qgen.gguf.file import GgufFile, read_gguf
 from qgen.models.architectures import EXPERT_ROLES, Architecture, architecture_of
 from qgen.models.configuration import config_of, keys_of
 from qgen.models.positions import rope_gain
 from qgen.models.tensors import Stored, Tensors
 from qgen.models.vocabulary import Vocabulary
-from qgen.runtime.arguments import type_name
+from qgen.runtime.arrays import type_name
 from qgen.runtime.devices import open_device
-from qgen.runtime.gguf_file import GgufFile, read_gguf
 from qgen.torch.dense_output import DenseOutputLayer
 from qgen.torch.layers import Embedding, Experts, GatedMlp, Linear, OutputLayer
 from qgen.torch.packed import Packed

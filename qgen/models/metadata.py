@@ -4,7 +4,7 @@ import math
 from typing import Any, TypeVar
 
 from qgen.codegen.errors import Error
-from qgen.runtime.gguf_file import GgufFile
+from qgen.gguf.file import GgufFile
 
 T = TypeVar("T", bool, int, float, str)
 

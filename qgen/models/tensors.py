@@ -7,8 +7,8 @@ import numpy as np
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format
 from qgen.codegen.language.expressions import Array
+from qgen.gguf.file import GgufFile, Tensor
 from qgen.models.architectures import Architecture
-from qgen.runtime.gguf_file import GgufFile, Tensor
 
 # llama.cpp's converter can write the parts of several roles as one tensor, with the rows of one after the other's.
 _FUSED = {"attn_qkv": ("attn_q", "attn_k", "attn_v"), "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps")}

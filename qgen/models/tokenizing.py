@@ -7,10 +7,10 @@ from gguf import Keys, TokenType
 from transformers import PreTrainedTokenizerFast
 
 from qgen.codegen.errors import Error
+from qgen.gguf.file import GgufFile, read_gguf
 from qgen.models.encoders import adds_bos, encoder_for
 from qgen.models.metadata import Metadata
 from qgen.models.vocabulary import Vocabulary
-from qgen.runtime.gguf_file import GgufFile, read_gguf
 
 _CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"

@@ -7,8 +7,8 @@ from typing import Any
 
 from gguf import Keys, TokenType
 
+from qgen.gguf.file import GgufFile
 from qgen.models.metadata import Metadata
-from qgen.runtime.gguf_file import GgufFile
 
 SENTENCEPIECE, BYTE_PAIRS = "llama", "gpt2"  # what `tokenizer.ggml.model` calls the two kinds of vocabulary
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qgen.codegen.cuda.tile import TILE_ROWS
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format
+from qgen.codegen.lowering.tile import TILE_ROWS
 from qgen.runtime import operations
 from qgen.runtime.device import Buffer
-from qgen.runtime.plans import round_up
+from qgen.runtime.problem import round_up
 from qgen.runtime.weights import Weights
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

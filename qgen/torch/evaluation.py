@@ -11,12 +11,12 @@ from transformers.pytorch_utils import Conv1D
 
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
+from qgen.gguf.file import GgufFile, read_gguf
 from qgen.models.architectures import architecture_of
 from qgen.models.configuration import tensor_namer
 from qgen.models.loading import build_model
 from qgen.models.tensors import Tensors
 from qgen.models.tokenizing import build_tokenizer
-from qgen.runtime.gguf_file import GgufFile, read_gguf
 
 CHUNK_TOKENS = 512
 _LEAST_TOKENS = 16

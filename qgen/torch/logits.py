@@ -10,8 +10,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from qgen.runtime.plans import Shape
-from qgen.runtime.rules import plan_for
+from qgen.runtime.problem import Problem
 from qgen.runtime.weights import Weights
 from qgen.torch.backends import Stored, multiply
 
@@ -32,7 +31,7 @@ def float32_logits(x: Tensor, weights: Stored, bias: Tensor | None) -> Tensor:
 
 @lru_cache(maxsize=4096)
 def _is_rounded_to_int8(weights: Weights, tokens: int) -> bool:
-    return plan_for(weights.device.gpu, weights.decoder, Shape(weights.rows, weights.columns, tokens)).int8
+    return weights.device.plan(Problem(weights.format, weights.rows, weights.columns, tokens)).int8
 
 
 def _with_peaks_apart(x: Tensor, weights: Stored) -> Tensor:

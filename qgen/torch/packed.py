@@ -71,7 +71,7 @@ class Packed(nn.Module):
         if device.type != "cuda":
             return torch.from_numpy(np.array(packed, order="C")).to(device)
         with torch.inference_mode(False):
-            tiles = torch.empty(Weights.bytes_needed(self.format, self.shape), dtype=torch.uint8, device=device)
+            tiles = torch.empty(Weights.bytes_needed(self.format, self.shape, device), dtype=torch.uint8, device=device)
         torch.cuda.synchronize(device)  # work that is still queued may use the memory's last owner
         Weights(self.format, packed, tiles.device, buffer=Buffer(tiles.data_ptr(), len(tiles)))
         return tiles

@@ -15,8 +15,8 @@ from transformers.pytorch_utils import Conv1D
 
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, load_format
-from qgen.runtime.convert.recipe import matches, substitute
-from qgen.runtime.convert.slabs import CPU_WEIGHTS, GPU_WEIGHTS, Slab, convert, on_gpu
+from qgen.convert.recipe import matches, substitute
+from qgen.convert.slabs import CPU_WEIGHTS, GPU_WEIGHTS, Slab, convert, on_gpu
 from qgen.torch.dense_output import DenseOutputLayer
 from qgen.torch.layers import Experts, Linear, OutputLayer
 from qgen.torch.mixtures import activation_of, holds_experts

@@ -9,9 +9,9 @@ from support import MY3, shared
 import qgen
 from qgen.cli.bench import _plot, _print
 from qgen.cli.timings import Case, Timing, read_peers, write_timings
-from qgen.runtime import checks
+from qgen.runtime.cuda.plan.table import read_table, table_path
 from qgen.runtime.devices import open_device
-from qgen.runtime.tuning_table import read_table, table_path
+from qgen.runtime.verify import checks
 
 
 def test_build_writes_and_compiles_and_check_sees_stale_source(run, tmp_path):

@@ -14,10 +14,10 @@ import qgen
 from qgen.codegen.cases import gaussian_tokens
 from qgen.codegen.format import format_from_source
 from qgen.codegen.language.spec import Source
-from qgen.runtime.convert import slabs
-from qgen.runtime.convert.programs import file_type
-from qgen.runtime.gguf_formats import type_ids
-from qgen.runtime.imatrix import read_imatrix, write_imatrix
+from qgen.convert import slabs
+from qgen.convert.programs import file_type
+from qgen.gguf.formats import type_ids
+from qgen.gguf.imatrix import read_imatrix, write_imatrix
 
 SHAPES = {
     "token_embd.weight": (40, 256),

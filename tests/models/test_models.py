@@ -6,8 +6,8 @@ from models import english, real_model, tiny_model, write_model
 
 import qgen
 from qgen.cli import main
+from qgen.gguf.imatrix import read_imatrix
 from qgen.models.loading import build_model
-from qgen.runtime.imatrix import read_imatrix
 from qgen.torch import Linear, load_model, load_tokenizer, quantize_model
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -8,9 +8,7 @@ from qgen.codegen.cases import expert_ids, gaussian_tokens
 
 def sizes(device):
     """Rows, columns and batches."""
-    return (
-        (2000, 8192, (4096, 700, 300, 129, 90, 40, 17, 5, 1)) if device.ordinal is not None else (20, 4096, (70, 17, 1))
-    )
+    return (2000, 8192, (4096, 700, 300, 129, 90, 40, 17, 5, 1)) if not device.is_emulated else (20, 4096, (70, 17, 1))
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "IQ2_XS"])

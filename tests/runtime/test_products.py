@@ -12,7 +12,7 @@ from support import assert_close, assert_same_bits, every_format, matrix, unlike
 import qgen
 from qgen.codegen import cases
 from qgen.codegen.cases import gaussian_tokens
-from qgen.runtime.bench import synthetic_weights
+from qgen.runtime.verify.bench import synthetic_weights
 
 EACH_KERNEL = (1, 2, 4, 8, 16, 27)
 ONE = np.float16(1).view(np.uint16)
@@ -94,7 +94,7 @@ def test_ragged_shapes(name, rows, columns, any_device):
 
 
 def test_a_vocabularys_rows(any_device):
-    rows = 50257 if any_device.ordinal is not None else 2257
+    rows = 50257 if not any_device.is_emulated else 2257
     weights, values = matrix("Q4_0", rows, 64, any_device)
     for tokens in (1, 4, 17):
         x = gaussian_tokens(tokens, 64)
@@ -124,7 +124,7 @@ def test_a_token_has_the_same_bits_in_every_place_of_every_small_batch(any_devic
     x = gaussian_tokens(16, 5120)
     alone = np.concatenate([qgen.matmul(x[n : n + 1], weights) for n in range(16)])
     for tokens in range(2, 17):
-        for shift in range(tokens if any_device.ordinal is not None else 1):
+        for shift in range(tokens if not any_device.is_emulated else 1):
             order = np.roll(np.arange(tokens), shift)
             assert_same_bits(qgen.matmul(x[order], weights), alone[order])
 

@@ -1,0 +1,125 @@
+"""The kernels' arguments, stated once. These tables give each target's structs and the host's mirrors of them."""
+
+from typing import Any, NamedTuple
+
+from qgen.codegen.structs import INT, INT64, UINT32, Address, Enum, Member, Struct, members
+
+TYPE = Enum("Type", ("float32", "float16", "bfloat16"))
+ACTIVATION = Enum("Activation", ("ungated", "silu", "gelu", "gelu_tanh"))
+FLOAT_TYPES, ACTIVATIONS = TYPE.values, ACTIVATION.values[1:]
+MAX_DIMENSIONS = 8
+
+
+class Operand(NamedTuple):
+    """An array that a user passes to a product. It is null in the struct if it is absent."""
+
+    name: str
+    axes: str  # "x", "ids" or "rows", which is the weights' shape without its columns
+    meaning: str
+
+
+OPERANDS = {
+    operand.name: operand
+    for operand in (
+        Operand("x", "x", "[tokens / sharing][columns], each aligned to 16 bytes"),
+        Operand("ids", "ids", "[tokens]: each token's expert, or its row in a look-up"),
+        Operand("bias", "rows", "[experts][rows]"),
+        Operand("gate_bias", "rows", "[experts][rows]"),
+    )
+}
+
+DIVISOR = Struct("Divisor", "Declared in threads.cuh.", (Member("value", INT), Member("reciprocal", UINT32)))
+
+
+def divisor(value: int) -> Any:
+    return DIVISOR(value=value, reciprocal=(1 << 31) // value + 1)
+
+
+MATRIX = Struct(
+    "Matrix",
+    "Weights, as the repack leaves them.",
+    (
+        Member("tiles", Address(is_constant=True), "[experts][strips][panels]"),
+        Member(
+            "row_scales",
+            Address("float2", is_written=True, is_constant=True),
+            "for each row of each strip: the factor from its header, and its gain (row_gains.cuh)",
+        ),
+    ),
+)
+
+PRODUCT = Struct(
+    "Product",
+    "Every kernel of one product gets the same struct. With experts, each (token, id) pair counts as a token.",
+    (
+        *members(MATRIX, "weights gate"),
+        *(Member(operand.name, Address(), operand.meaning) for operand in OPERANDS.values()),
+        Member("y", Address(is_written=True), "[tokens][rows]"),
+        Member("scratch", Address(is_written=True), "starts with the tokens as the kernel wants them"),
+        Member("x_stride", INT64, "bytes"),
+        Member("token_scales_at", INT64, "in scratch: what undoes each token's scaling to f16"),
+        Member("partials_at", INT64, "in scratch: [splits][tokens][16 * all_strips()]"),
+        Member("routes_at", INT64, "in scratch, or 0: the tokens sorted by expert (token_tiles.cuh)"),
+        *members(INT, "rows columns tokens experts"),
+        Member("type", TYPE, "of x, y and the biases"),
+        Member("activation", ACTIVATION),
+        Member("id_bytes", INT),
+        Member("sharing", DIVISOR, "neighbouring tokens that have the same input"),
+        Member("splits", DIVISOR, "the panels are cut into so many runs, each summed by a warp or a thread block"),
+        Member("shares", DIVISOR, "thread blocks for each tile of tokens"),
+        Member("teams", DIVISOR, "MMVQ: a thread block's warps, over `splits`"),
+        *members(INT, "tile_tokens token_tiles", "a thread block multiplies one tile of tokens"),
+        Member("stages", INT, "Hopper's MMQ: the pieces of a tile that fit in shared memory"),
+        Member("late", INT, "MMVQ: whether the next kernel must wait until this one has nearly ended"),
+        Member("is_plain", INT, "whether x is the only operand, there is no gate, and y takes aligned stores"),
+    ),
+)
+
+MAP_PLACE = Struct("MapPlace", "A byte in a map of codegen/lowering/repack.py.", members(INT, "offset rows"))
+MAP_OUTPUT = Struct(
+    "MapOutput",
+    "A byte that the repack writes.",
+    (Member("place", MAP_PLACE), *members(INT, "first_term end_term inverted ternary")),
+)
+MAP_TERM = Struct(
+    "MapTerm",
+    "Some bits that are XORed into an output.",
+    (Member("place", MAP_PLACE), *members(INT, "power_of_three shift mask")),
+)
+REPACK = Struct(
+    "Repack",
+    "Whole strips, between their packed rows and their tiles.",
+    (
+        *members(Address(is_written=True), "packed tiles"),
+        Member("outputs", Address("MapOutput")),
+        Member("terms", Address("MapTerm")),
+        Member("strip_bytes", INT64),
+        *members(INT, "output_count rows periods"),
+        *members(INT, "header_bytes body_bytes", "of a packed row"),
+        *members(INT, "period_bytes period_tile_bytes", "of a period, in a packed row and as tiles"),
+    ),
+)
+GATHER = Struct(
+    "Gather",
+    "An array with any strides, and the place for its contiguous copy.",
+    (
+        Member("source", Address()),
+        Member("target", Address(is_written=True)),
+        Member("count", INT64),
+        Member("shape", INT64, length=MAX_DIMENSIONS),
+        Member("strides", INT64, length=MAX_DIMENSIONS),
+        *members(INT, "dimensions item_bytes"),
+    ),
+)
+SPAN = Struct(
+    "Span",
+    "Bytes to be read for a benchmark's floor.",
+    (
+        Member("begin", Address(is_constant=True)),
+        Member("sink", Address("uint32_t", is_written=True)),
+        Member("bytes", INT64),
+    ),
+)
+
+ENUMS = (TYPE, ACTIVATION)
+OTHERS = (MAP_PLACE, MAP_OUTPUT, MAP_TERM, REPACK, GATHER, SPAN)

@@ -1,0 +1,1 @@
+"""The NumPy reference: packs, unpacks and dequantizes the rows of any format."""

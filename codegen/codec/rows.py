@@ -1,0 +1,122 @@
+"""Packed rows to fields and weights, and fields back to packed rows."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from qgen.codegen.codec.records import gather, scatter
+from qgen.codegen.errors import Error
+from qgen.codegen.language.expressions import Array, Expr
+from qgen.codegen.language.fields import Field
+from qgen.codegen.language.spec import Signs, Spec
+
+_CHUNK_WEIGHTS = 1 << 20
+
+
+def columns_of(spec: Spec, packed: Array) -> int:
+    """Checks a packed tensor."""
+    if not isinstance(packed, np.ndarray) or packed.dtype != np.uint8 or packed.ndim == 0:
+        found = f"{packed.dtype} {list(packed.shape)}" if isinstance(packed, np.ndarray) else type(packed).__name__
+        raise Error(f"packed weights are a NumPy uint8 array [..., rows, row_bytes], not {found}")
+    return spec.columns(packed.shape[-1])
+
+
+def unpack(spec: Spec, packed: Array) -> dict[str, Array]:
+    columns, rows = columns_of(spec, packed), packed.reshape(-1, packed.shape[-1])
+    raws = gather(spec.header, rows[:, : spec.header.size])
+    raws |= gather(spec.storage, rows[:, spec.header.size :].reshape(-1, spec.storage.size))
+    return {
+        name: raws[name].reshape(*packed.shape[:-1], field.values_in(columns)) for name, field in spec.fields.items()
+    }
+
+
+def pack(spec: Spec, raws: Mapping[str, Array]) -> Array:
+    _check_raws(spec, raws)
+    packed = pack_nearest(spec, raws)
+    if spec.storage.gray_words:
+        for name, stored in unpack(spec, packed).items():
+            if not np.array_equal(stored, raws[name]):
+                raise Error(f"{spec.name} cannot store these values of {name}: a Gray-coded word has even parity")
+    return packed
+
+
+def pack_nearest(spec: Spec, raws: Mapping[str, Array]) -> Array:
+    """As `pack`, unchecked. A Gray-coded word of odd parity gets its lowest bit flipped."""
+    leading, columns = _shape(spec, raws)
+    rows, blocks = math.prod(leading), columns // spec.block
+    by_block = {name: raws[name].reshape(rows * blocks, len(at)) for name, at in spec.storage.positions.items()}
+    body = scatter(spec.storage, by_block, rows * blocks).reshape(rows, blocks * spec.storage.size)
+    if spec.header.size:
+        header = scatter(spec.header, {name: raws[name].reshape(rows, 1) for name in spec.header.positions}, rows)
+        body = np.concatenate([header, body], axis=1)
+    return body.reshape(*leading, spec.row_bytes(columns))
+
+
+def dequantize(spec: Spec, packed: Array) -> Array:
+    columns, rows = columns_of(spec, packed), packed.reshape(-1, packed.shape[-1])
+    weights = np.empty((len(rows), columns), np.float32)
+    step = max(1, _CHUNK_WEIGHTS // columns)
+    for start in range(0, len(rows), step):
+        raws, out = unpack(spec, rows[start : start + step]), weights[start : start + step]
+        with np.errstate(all="ignore"):  # a stored scale may be huge or not finite
+            np.multiply(_per_weight(spec, spec.scale, raws, columns), levels(spec, raws, columns), out=out)
+            if spec.offset:  # adding an absent offset would lose -0
+                out += _per_weight(spec, spec.offset, raws, columns)
+    return weights.reshape(*packed.shape[:-1], columns)
+
+
+def join(fields: Iterable[Field], raws: Mapping[str, Array], length: int) -> Array:
+    """The fields' raw bits side by side, the first lowest, with `length` values a row."""
+    joined, low = np.zeros((), np.int32), 0
+    for field in fields:
+        joined = joined | _spread(raws[field.name], length).astype(np.int32) << low
+        low += field.bits
+    return joined
+
+
+def levels(spec: Spec, raws: Mapping[str, Array], columns: int) -> Array:
+    """int8 [rows, columns], signs included."""
+    book = spec.codebook
+    entries = join(book.code_fields + book.variant_fields, raws, columns // book.width)
+    values = book.levels.reshape(-1, book.width).take(entries, axis=0).reshape(-1, columns)
+    return np.where(_negated(spec.signs, raws), -values, values) if spec.signs else values
+
+
+def _negated(signs: Signs, raws: Mapping[str, Array]) -> Array:
+    raw = raws[signs.field.name]
+    if signs.parity:
+        raw = raw | (np.bitwise_count(raw) & 1).astype(raw.dtype) << signs.field.bits
+    bits: Array = raw[..., None] >> np.arange(signs.field.bits + signs.parity, dtype=raw.dtype) & 1
+    return bits.reshape(len(raw), -1)
+
+
+def _per_weight(spec: Spec, expr: Expr, raws: Mapping[str, Array], columns: int) -> Array:
+    fields = spec.fields_of(expr)
+    groups = math.lcm(*(field.values_in(columns) for field in fields))
+    values = {field.name: _spread(field.value(raws[field.name]), groups) for field in fields}
+    return _spread(np.atleast_1d(spec.evaluate(expr, values)).astype(np.float32), columns)
+
+
+def _spread(values: Array, length: int) -> Array:
+    return values if values.shape[-1] == length else np.repeat(values, length // values.shape[-1], axis=-1)
+
+
+def _shape(spec: Spec, raws: Mapping[str, Array]) -> tuple[tuple[int, ...], int]:
+    codes = raws[spec.codebook.code_fields[0].name]
+    return codes.shape[:-1], codes.shape[-1] * spec.codebook.width
+
+
+def _check_raws(spec: Spec, raws: Mapping[str, Array]) -> None:
+    if set(raws) != set(spec.fields):
+        raise Error(f"{spec.name} has the fields {', '.join(spec.fields)}, not {', '.join(raws) or 'none'}")
+    for name, raw in raws.items():
+        if not isinstance(raw, np.ndarray) or raw.dtype.kind not in "iu" or raw.ndim == 0:
+            raise Error(f"field {name} must be an integer array of raw bits")
+        if raw.size and not 0 <= raw.min() <= raw.max() < spec.fields[name].choices:
+            raise Error(f"raw values of {name} run from 0 to {spec.fields[name].choices - 1}")
+    leading, columns = _shape(spec, raws)
+    spec.row_bytes(columns)
+    for name, field in spec.fields.items():
+        if raws[name].shape != (wanted := (*leading, field.values_in(columns))):
+            raise Error(f"for {columns} columns, field {name} has the shape {wanted}, not {raws[name].shape}")

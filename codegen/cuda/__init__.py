@@ -1,1 +1,0 @@
-"""The CUDA generator: tile layout, decode strategies and rendering."""

@@ -1,0 +1,21 @@
+"""Writes computed tables into the expressions that look them up, so that a kernel need not store them."""
+
+from dataclasses import replace
+
+from qgen.codegen.language.expressions import Expr
+from qgen.codegen.language.spec import Spec
+
+
+def inline_formulas(spec: Spec, expr: Expr, column: int = 0) -> Expr:
+    """Replaces look-ups in computed tables by the tables' own expressions."""
+    args = tuple(inline_formulas(spec, arg, column) for arg in expr.args)
+    if expr.op == "lookup" and (formula := (table := spec.tables[expr.name]).formula):
+        at = Expr("number", number=column if table.values.shape[1] > 1 else 0)
+        return _substitute(formula.expr, {formula.entry: args[0], formula.column: at})
+    return replace(expr, args=args)
+
+
+def _substitute(expr: Expr, values: dict[str, Expr]) -> Expr:
+    if expr.op == "name":
+        return values[expr.name]
+    return replace(expr, args=tuple(_substitute(arg, values) for arg in expr.args))

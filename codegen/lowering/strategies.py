@@ -1,0 +1,235 @@
+"""The ways in which a kernel can turn codes into int8 levels, and the codebooks that each one suits.
+
+A chooser claims its bits in the tile and returns its strategy's record, or returns None and claims nothing.
+templates/decoder/strategies.j2 has the code for each record. A unit is a run of 8 weights that a lane decodes at once.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from qgen.codegen.language.expressions import Array, Expr
+from qgen.codegen.language.fields import Field, total_bits
+from qgen.codegen.language.spec import Spec
+from qgen.codegen.lowering.formulas import inline_formulas
+from qgen.codegen.lowering.tile import UNITS, Bit, Number, TileBuilder, Vector, bits_of, unit_columns
+
+_MAX_NIBBLE_TABLE = 16 << 10  # bytes
+
+
+class Table(NamedTuple):
+    """Entries in memory, and the codes that index them. Either `codes` or `entries` is empty."""
+
+    words: Array  # uint32
+    is_shared: bool  # whether kernels copy it to shared memory
+    copies: int  # there, interleaved, so that lanes meet less often in a bank
+    stride: int  # the bytes from one entry to the next
+    codes: tuple[Vector, ...]  # a code to a byte, from which one instruction makes an address
+    entries: tuple[Number, ...]
+
+    @property
+    def shared_bytes(self) -> int:
+        return -(-len(self.words) * self.copies // 4) * 16 if self.is_shared else 0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Strategy:
+    macro: ClassVar[str]  # its name in strategies.j2
+    title: str
+    multiplier: int = 1  # the decoder's bytes are the levels times this power of two, or its negative
+    is_signed: bool = True  # whether those bytes are
+    table: Table | None = None
+    applies_signs: bool = False  # if not, the decoder negates bytes afterwards
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EvenSteps(Strategy):
+    macro = "even_steps"
+    codes: tuple[Vector, ...]
+    fill: int  # the bits below the code in each byte
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Palette(Strategy):
+    """Nibbles pick bytes of constants. They are the codes themselves, or the entries of `table`."""
+
+    macro = "palette"
+    words: Array  # uint32 [1 or 2 variants, 2 or 4]
+    selectors: tuple[Vector, ...]
+    variants: tuple[Number, ...]  # one for each unit
+    variant_step: int | None  # what the second variant adds to every byte, if it needs no palette of its own
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ByteTable(Strategy):
+    macro = "byte_table"
+    variants: tuple[Number, ...]
+    variant_codes: int  # the neighbouring codes that share one of those
+    variant_stride: int  # bytes
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Computed(Strategy):
+    macro = "computed"
+    fields: dict[Field, tuple[Number, ...]]  # one for each code
+    levels: tuple[Expr, ...]  # one for each weight of a code
+
+
+Chooser = Callable[[Spec, TileBuilder, int], Strategy | None]  # the number is the room for a table, in bytes
+
+
+def even_steps(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
+    """The code, at the top of a byte, is already a multiple of the level: shift and mask."""
+    book, bits = spec.codebook, total_bits(spec.codebook.code_fields)
+    if book.width > 1 or book.variant_fields or spec.signs or bits > 8:
+        return None
+    codes, top, low = book.storable_codes, 1 << (bits - 1), 8 - bits
+    levels = book.levels[0, codes, 0].astype(int)
+    multipliers = [sign << shift for shift in range(8) for sign in (1, -1)]
+    for is_signed, flips, multiplier in product((False, True), (0, top, 2 * top - 1, top - 1), multipliers):
+        words = ((codes ^ flips) << low).astype(np.uint8).view(np.int8 if is_signed else np.uint8)
+        fill = np.unique(levels * multiplier - words)
+        if len(fill) == 1 and 0 <= fill[0] < 1 << low:
+            flipped = [
+                [[bit.flipped(flips >> n & 1) for n, bit in enumerate(code)] for code in vector]
+                for vector in _code_vectors(spec, 4)
+            ]
+            return EvenSteps(
+                title="shift and mask",
+                multiplier=multiplier,
+                is_signed=is_signed,
+                codes=tile.vectors(flipped, low),
+                fill=int(fill[0]),
+            )
+    return None
+
+
+def palette(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
+    """Up to 16 levels in registers, picked by `prmt`."""
+    book = spec.codebook
+    if book.width > 1 or book.levels.shape[1] > 16 or not _variant_picks_palette(spec):
+        return None
+    selectors = tile.vectors(_code_vectors(spec, 8), low=0)
+    return _palette(spec, tile, "prmt on constants", book.levels[:, :, 0], selectors=selectors)
+
+
+def nibble_grid(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
+    """A grid of few distinct values: one word of shared memory names a palette entry for each of 8 weights."""
+    variants, codes, width = spec.codebook.levels.shape
+    if width != 8 or 4 * codes > _MAX_NIBBLE_TABLE or not _variant_picks_palette(spec):
+        return None
+    levels, nibbles = np.unique(spec.codebook.levels.reshape(variants, -1), axis=1, return_inverse=True)
+    if levels.shape[1] > 8:
+        return None
+    entries = (nibbles.reshape(codes, 8) << 4 * np.arange(8)).sum(axis=1).astype("<u4")
+    table = _table(spec, tile, room, entries, entry_bytes=4)
+    return _palette(spec, tile, "nibble-coded grid in shared memory", levels, table=table)
+
+
+def computed(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
+    """Too large for shared memory, so the kernel evaluates the expression."""
+    book = spec.codebook
+    levels = tuple(inline_formulas(spec, spec.level, column) for column in range(book.width))
+    stored = [spec.tables[node.name].values for node in levels[0].walk() if node.op == "lookup"]
+    if book.levels.size <= room or any(table.shape[1] > 1 for table in stored):
+        return None
+    fields = {field: _numbers(tile, [field], book.width) for field in spec.fields_of(spec.level)}
+    return Computed(title="computed in the kernel", fields=fields, levels=levels)
+
+
+def byte_table(spec: Spec, tile: TileBuilder, room: int) -> Strategy:
+    """Any codebook: its bytes, looked up one code at a time."""
+    book, multiplier = spec.codebook, _widest_multiplier(spec)
+    table = _table(spec, tile, room, (book.levels.astype(int) * multiplier).astype(np.int8), entry_bytes=book.width)
+    variant_weights = 8 if _variant_is_per_unit(spec) else book.width
+    return ByteTable(
+        title=f"byte table in {'shared' if table.is_shared else 'global'} memory",
+        multiplier=multiplier,
+        table=table,
+        variants=_numbers(tile, book.variant_fields, variant_weights),
+        variant_codes=variant_weights // book.width,
+        variant_stride=book.levels[0].size * table.copies,
+    )
+
+
+def as_words(data: Array) -> Array:
+    """The bytes as little-endian words, padded with zeros."""
+    raw = data.tobytes()
+    return np.frombuffer(raw + bytes(-len(raw) % 4), "<u4")
+
+
+def _table(spec: Spec, tile: TileBuilder, room: int, entries: Array, entry_bytes: int) -> Table:
+    book, bits, words = spec.codebook, total_bits(spec.codebook.code_fields), as_words(entries)
+    copies = min(32, room // words.nbytes)
+    if entry_bytes != 4 or copies < 16 or len(words) <= 32:  # fewer copies prevent few conflicts
+        copies = 1
+    fills_words = bits <= 8 and (book.width < 8 or bits % 2 == 0)
+    return Table(
+        words,
+        is_shared=entries.nbytes <= room,
+        copies=copies,
+        stride=entry_bytes * copies,
+        codes=tile.vectors(_code_vectors(spec, 4), low=0) if fills_words else (),
+        entries=() if fills_words else _numbers(tile, book.code_fields, book.width),
+    )
+
+
+def _palette(
+    spec: Spec,
+    tile: TileBuilder,
+    title: str,
+    levels: Array,
+    selectors: tuple[Vector, ...] = (),
+    table: Table | None = None,
+) -> Palette:
+    """`levels` is [variant, entry]. With four entries or fewer, their negatives follow, and a sign picks those."""
+    multiplier, variant_step = _widest_multiplier(spec), None
+    entries = np.zeros((len(levels), 8 if levels.shape[1] <= 8 else 16), int)
+    entries[:, : levels.shape[1]] = levels.astype(int) * multiplier
+    if applies_signs := bool(spec.signs) and levels.shape[1] <= 4:
+        entries[:, 4:] = -entries[:, :4]
+    steps = np.unique(np.diff(entries % 256, axis=0))
+    if entries.shape[1] == 16 and len(steps) == 1 and (np.diff(entries, axis=0) == steps[0]).all():
+        # The variant adds a constant that carries out of no byte: two additions cost less than a new palette.
+        entries, variant_step = entries[:1], int(steps[0])
+    return Palette(
+        title=title,
+        multiplier=multiplier,
+        table=table,
+        applies_signs=applies_signs,
+        words=entries.astype(np.int8).view("<u4"),
+        selectors=selectors,
+        variants=_numbers(tile, spec.codebook.variant_fields, 8),
+        variant_step=variant_step,
+    )
+
+
+def _variant_is_per_unit(spec: Spec) -> bool:
+    return all((field.per or 8) % 8 == 0 for field in spec.codebook.variant_fields)
+
+
+def _variant_picks_palette(spec: Spec) -> bool:
+    return len(spec.codebook.levels) <= 2 and _variant_is_per_unit(spec)
+
+
+def _widest_multiplier(spec: Spec) -> int:
+    """Levels that fill their bytes lose least on the way to f16."""
+    peak = int(np.abs(spec.codebook.levels.astype(int)).max())
+    return 1 << max(0, 7 - peak.bit_length())
+
+
+def _numbers(tile: TileBuilder, fields: Sequence[Field], width: int) -> tuple[Number, ...]:
+    """The joined fields, if there are any, once for every `width` weights of each unit."""
+    starts = product(UNITS, range(0, 8, width)) if fields else ()
+    return tuple(tile.number(bits_of(fields, half, unit_columns(group, weight))) for (group, half), weight in starts)
+
+
+def _code_vectors(spec: Spec, length: int) -> list[list[list[Bit]]]:
+    """The lane's codes in the order of their units, `length` to a word."""
+    book = spec.codebook
+    starts = product(UNITS, range(0, 8, book.width))
+    codes = [bits_of(book.code_fields, half, unit_columns(group, weight)) for (group, half), weight in starts]
+    return [codes[first : first + length] for first in range(0, len(codes), length)]

@@ -1,1 +1,0 @@
-"""The NumPy reference: what the bytes of a format mean."""

@@ -1,0 +1,1 @@
+"""Spells what `lowering` gives as the source text of one language."""

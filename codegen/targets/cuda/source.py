@@ -1,0 +1,71 @@
+"""The CUDA source of decoders and kernels. Headers include each other by their bare names, whatever their folder."""
+
+import re
+from collections.abc import Iterable
+from functools import cache, lru_cache
+
+from qgen.codegen import arguments
+from qgen.codegen.language.spec import Spec
+from qgen.codegen.lowering.repack import repack_for
+from qgen.codegen.lowering.tile import TILE_COLUMNS, TILE_ROWS
+from qgen.codegen.structs import Address, Member
+from qgen.codegen.targets.cuda.kernels import WGMMA_TOKENS, Kernel
+from qgen.codegen.targets.cuda.target import CUDA
+from qgen.codegen.targets.printer import Printer
+from qgen.codegen.targets.templates import TEMPLATES, render
+
+_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
+_EMULATOR = TEMPLATES / "cuda" / "emulator"
+
+
+@cache
+def headers() -> dict[str, str]:
+    """The headers that all formats share, by file name."""
+    paths = sorted(path for path in (TEMPLATES / "cuda").rglob("*.cuh") if path.parent != _EMULATOR)
+    tile = {"TILE_ROWS": TILE_ROWS, "TILE_COLUMNS": TILE_COLUMNS}
+    return {path.name: path.read_text("utf-8") for path in paths} | {
+        "wgmma.cuh": render("cuda/hardware/wgmma.cuh.j2", token_counts=WGMMA_TOKENS),
+        "arguments.cuh": render("cuda/arguments.cuh.j2", **vars(arguments), **tile, declaration=_declaration),
+    }
+
+
+def _declaration(member: Member) -> str:
+    kind = CUDA.pointer(member.type) if isinstance(member.type, Address) else f"{member.type.name} "
+    return kind + member.name + (f"[{member.length}]" if member.length else "")
+
+
+@cache
+def _emulator_headers() -> dict[str, str]:
+    return {path.name: path.read_text("utf-8") for path in _EMULATOR.iterdir()}
+
+
+@lru_cache(maxsize=256)
+def decoder_source(spec: Spec) -> str:
+    decoder = CUDA.lower(spec)
+    return render("cuda/decoder.cuh.j2", decoder=decoder, spell=Printer(decoder, CUDA), namespace=f"format_{spec.name}")
+
+
+def storage_source(spec: Spec) -> str:
+    """For C++ programs: what the runtime otherwise works out in Python when it loads weights."""
+    decoder = CUDA.lower(spec)
+    values = {"spec": spec, "repack": repack_for(decoder), "row_factor": decoder.row_factor}
+    return render("cuda/storage/storage.cuh.j2", **values, spell=Printer(decoder, CUDA))
+
+
+def kernels_source(kernels: Iterable[Kernel]) -> str:
+    """The instantiations, of one format at most."""
+    kernels = list(kernels)
+    decoders = ["decoder.cuh"] if any(kernel.format for kernel in kernels) else []
+    return render("cuda/kernels.cu.j2", kernels=kernels, headers=decoders + sorted({k.header for k in kernels}))
+
+
+def whole_source(kernel: Kernel, *, emulated: bool = False) -> str:
+    """One kernel with every header that it needs, ready for a compiler."""
+    unused = headers() | (_emulator_headers() if emulated else {})
+    if kernel.format:
+        unused["decoder.cuh"] = decoder_source(kernel.format)
+
+    def expand(text: str) -> str:
+        return _INCLUDE.sub(lambda match: expand(unused.pop(match[1], "")), text.replace("#pragma once\n", ""))
+
+    return expand(kernels_source([kernel]))

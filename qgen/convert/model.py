@@ -1,0 +1,119 @@
+"""Streams a model through its recipe into a new file."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from gguf import GGML_QUANT_VERSION, Keys
+
+from qgen.codegen.format import Format
+from qgen.codegen.language.expressions import Array
+from qgen.convert import slabs
+from qgen.convert.programs import file_type
+from qgen.convert.recipe import Step
+from qgen.gguf import formats as gguf_formats
+from qgen.gguf.file import PLAIN_TYPES, GgufFile
+from qgen.gguf.imatrix import Imatrix, importance_of
+from qgen.gguf.writer import Entry, encoded, write_gguf
+
+_COPIED_BYTES = 32 << 20  # at once
+
+
+@dataclass
+class Outcome:
+    step: Step
+    entry: Entry
+    importance: Array | None
+    squared_error: float = 0
+    energy: float = 0
+
+    @property
+    def type_name(self) -> str:
+        return self.step.tensor.type_name if self.step.target is None else self.step.target.name
+
+
+def relative_error(outcomes: Iterable[Outcome]) -> float:
+    return slabs.relative_error((math.prod(o.entry.shape), o.squared_error, o.energy) for o in outcomes)
+
+
+def convert_model(
+    model: GgufFile,
+    steps: Sequence[Step],
+    path: Path,
+    imatrix: Imatrix,
+    device: str = "cpu",
+    advance: Callable[[int], None] = lambda weights: None,
+    overwrite: bool = True,
+) -> list[Outcome]:
+    """`advance` is told of the weights as they are converted."""
+    ids = gguf_formats.type_ids(step.stored for step in steps if isinstance(step.stored, Format))
+    outcomes = [Outcome(step, _entry(step, ids), _importance(step, imatrix)) for step in steps]
+    size = slabs.CPU_WEIGHTS if device == "cpu" else slabs.GPU_WEIGHTS
+    work = (slab for outcome in outcomes for slab in _slabs(outcome, size))
+    with closing(slabs.convert_all(work, device)) as converted:
+        pieces = (piece for outcome in outcomes for piece in _pieces(outcome, converted, advance))
+        entries = [outcome.entry for outcome in outcomes]
+        write_gguf(path, _metadata(model, steps, ids), entries, pieces, model.alignment, overwrite)
+    return outcomes
+
+
+def _importance(step: Step, imatrix: Imatrix) -> Array | None:
+    if step.target is None:
+        return None
+    return importance_of(step.tensor, imatrix) if step.tensor.name in imatrix else step.estimate
+
+
+def _entry(step: Step, ids: dict[Format, int]) -> Entry:
+    tensor, stored = step.tensor, step.stored
+    if isinstance(stored, Format):
+        return Entry(tensor.name, tensor.shape, ids[stored], stored.row_bytes(tensor.shape[-1]))
+    return Entry(tensor.name, tensor.shape, stored, tensor.shape[-1] * PLAIN_TYPES[stored].itemsize)
+
+
+def _slabs(outcome: Outcome, size: int) -> Iterator[slabs.Slab]:
+    tensor, target, importance = outcome.step.tensor, outcome.step.target, outcome.importance
+    if target is None:
+        return
+    rows, step = math.prod(tensor.shape[:-1]), max(1, size // tensor.shape[-1])
+    for first in range(0, rows, step):
+        matrices = np.arange(first, min(first + step, rows)) * (1 if importance is None else len(importance)) // rows
+        chosen = None if importance is None else importance[matrices if matrices[0] < matrices[-1] else matrices[0]]
+        yield slabs.Slab(tensor.name, tensor.rows(slice(first, first + step)), chosen, target)
+
+
+def _pieces(
+    outcome: Outcome, converted: Generator[slabs.Converted, None, None], advance: Callable[[int], None]
+) -> Iterator[Array]:
+    if outcome.step.target is None:
+        data = outcome.step.tensor.packed.reshape(-1)
+        yield from (data[at : at + _COPIED_BYTES] for at in range(0, len(data), _COPIED_BYTES))
+        return
+    left = outcome.entry.size
+    while left:
+        packed, error, energy = next(converted)
+        outcome.squared_error, outcome.energy = outcome.squared_error + error, outcome.energy + energy
+        left -= packed.nbytes
+        advance(len(packed) * outcome.entry.shape[-1])
+        yield packed
+
+
+def _metadata(model: GgufFile, steps: Sequence[Step], ids: dict[Format, int]) -> dict[str, bytes]:
+    """The model's own, byte for byte, but for what describes its types and its parts."""
+    outdated = (gguf_formats.PREFIX, "split.", Keys.General.FILE_TYPE)
+    pairs = {key: pair for key, pair in model.encoded_metadata().items() if not key.startswith(outdated)}
+    added = {Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION} | gguf_formats.metadata_for(ids)
+    if (kind := file_type(_main_type(steps))) is not None:
+        added[Keys.General.FILE_TYPE] = kind
+    return pairs | {key: encoded(key, value) for key, value in added.items()}
+
+
+def _main_type(steps: Sequence[Step]) -> Format | int:
+    """What was asked for most of the layers' weights. A small model's embedding may outweigh them all."""
+    weights: Counter[Format | int] = Counter()
+    for step in [step for step in steps if step.tensor.name.startswith("blk.")] or steps:
+        weights[step.stored if step.asked is None else step.asked] += math.prod(step.tensor.shape)
+    return max(weights, key=weights.__getitem__)

@@ -1,0 +1,1 @@
+"""Reads and writes GGUF files: models, and importance matrices."""

@@ -1,0 +1,163 @@
+"""Source to machine code: PyCUDA or NVRTC for the GPU, g++ for the emulator."""
+
+import importlib
+import os
+import re
+import subprocess
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from qgen.codegen.errors import Error
+from qgen.codegen.targets.cuda.kernels import Kernel
+from qgen.codegen.targets.cuda.source import whole_source
+from qgen.runtime.cache import cached
+from qgen.runtime.cuda.gpus import Gpu
+
+# Products and sums are fused only where the source says so: results must not depend on the compiler's mood.
+CUDA_FLAGS = ("-std=c++17", "--fmad=false", "-w")
+_OLDEST_NVCC = (12, 4)  # the first with __maxnreg__
+
+
+class Compiler(ABC):
+    name: ClassVar[str]
+    flags: ClassVar[tuple[str, ...]] = CUDA_FLAGS
+
+    def build(self, kernel: Kernel, arch: str) -> bytes:
+        """One kernel, from the disk cache if it is there."""
+        emulated = isinstance(self, HostCompiler)
+        source = whole_source(kernel, emulated=emulated)
+        arch = "" if emulated else arch  # the emulator's architectures differ only in their plans
+        return cached([self.name, self.version, arch, *self.flags, source], lambda: self.compile(source, arch))
+
+    @cached_property
+    def version(self) -> str:
+        return self._version()
+
+    @abstractmethod
+    def _version(self) -> str: ...
+
+    @abstractmethod
+    def compile(self, source: str, arch: str) -> bytes: ...
+
+
+class PyCuda(Compiler):
+    name = "pycuda"
+    _OTHERWISE = "set QGEN_COMPILER=nvrtc to compile without it"
+
+    def _version(self) -> str:
+        return _run(["nvcc", "--version"], f"PyCUDA needs the CUDA toolkit's nvcc on the PATH; {self._OTHERWISE}")
+
+    @cached_property
+    def architectures(self) -> list[str]:
+        """Those that nvcc knows, as in "sm_90"."""
+        return _run(["nvcc", "--list-gpu-code"], "nvcc is not on the PATH").split()
+
+    @cached_property
+    def obstacle(self) -> str | None:
+        """Why it cannot compile the kernels, if it cannot."""
+        try:
+            importlib.import_module("pycuda.compiler")
+            importlib.import_module("pycuda.driver")
+            release = re.search(r"release ([0-9]+)\.([0-9]+)", self.version)
+        except ImportError as error:
+            return f"PyCUDA cannot be imported ({error}); {self._OTHERWISE}"
+        except Error as error:
+            return str(error)
+        if not release or (int(release[1]), int(release[2])) < _OLDEST_NVCC:
+            return f"PyCUDA needs nvcc {'.'.join(map(str, _OLDEST_NVCC))} or later on the PATH; {self._OTHERWISE}"
+        return None
+
+    def compile(self, source: str, arch: str) -> bytes:
+        if self.obstacle:
+            raise Error(self.obstacle)
+        from pycuda import compiler, driver
+
+        settings = {"arch": arch, "target": "ptx" if _is_ptx(arch) else "cubin", "no_extern_c": True}
+        try:  # PyCUDA's own cache is not safe between processes
+            return bytes(compiler.compile(source, options=[*self.flags], cache_dir=False, **settings))
+        except driver.CompileError as error:
+            raise Error(f"nvcc failed:\n{error.stderr or error}") from None
+
+
+class Nvrtc(Compiler):
+    name = "nvrtc"
+
+    def _version(self) -> str:
+        return str(self._call("nvrtcVersion"))
+
+    def compile(self, source: str, arch: str) -> bytes:
+        (program,) = self._call("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
+        try:
+            options = [flag.encode() for flag in (*self.flags, f"-arch={arch}")]
+            self._call("nvrtcCompileProgram", program, len(options), options)
+            return self._fetch(program, "PTX" if _is_ptx(arch) else "CUBIN")
+        except Error as error:
+            log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            raise Error(f"{error}\n{log}") from None
+        finally:
+            self._call("nvrtcDestroyProgram", program)
+
+    def _fetch(self, program: object, what: str) -> bytes:
+        data = bytearray(*self._call(f"nvrtcGet{what}Size", program))
+        self._call(f"nvrtcGet{what}", program, data)
+        return bytes(data)
+
+    @staticmethod
+    def _call(function: str, *arguments: object) -> list[Any]:
+        from cuda.bindings import nvrtc
+
+        status, *results = getattr(nvrtc, function)(*arguments)
+        if status:
+            raise Error(f"NVRTC failed: {status.name}")
+        return list(results)
+
+
+class HostCompiler(Compiler):
+    name = "g++"
+    flags = (
+        *("-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions"),
+        *("-fno-strict-aliasing", "-ffp-contract=off"),
+        "-U_FORTIFY_SOURCE",  # its longjmp refuses to switch between fibers
+    )
+    _MISSING = "the emulator needs g++ (version 11 or later) on the PATH"
+
+    def _version(self) -> str:
+        return _run(["g++", "--version"], self._MISSING)
+
+    def compile(self, source: str, arch: str) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            library = Path(folder, "kernel.so")
+            _run(["g++", *self.flags, "-x", "c++", "-", "-o", str(library)], self._MISSING, source)
+            return library.read_bytes()
+
+
+_PYCUDA = PyCuda()
+CUDA_COMPILERS = {compiler.name: compiler for compiler in (_PYCUDA, Nvrtc())}
+
+
+def cuda_compiler(name: str | None = None, gpus: Iterable[Gpu] = ()) -> Compiler:
+    """The one named here or in QGEN_COMPILER; else PyCUDA where it can compile for these GPUs, and else NVRTC."""
+    if not (name := name or os.environ.get("QGEN_COMPILER")):
+        is_fit = not _PYCUDA.obstacle and all(f"sm_{gpu.capability}" in _PYCUDA.architectures for gpu in gpus)
+        name = "pycuda" if is_fit else "nvrtc"
+    if name not in CUDA_COMPILERS:
+        raise Error(f"unknown compiler {name!r}; there are {' and '.join(CUDA_COMPILERS)}")
+    return CUDA_COMPILERS[name]
+
+
+def _is_ptx(arch: str) -> bool:
+    return arch.startswith("compute_")
+
+
+def _run(command: list[str], if_missing: str, stdin: str = "") -> str:
+    try:
+        done = subprocess.run(command, input=stdin, capture_output=True, encoding="utf-8", errors="replace")
+    except FileNotFoundError:
+        raise Error(if_missing) from None
+    if done.returncode:
+        raise Error(f"{command[0]} failed:\n{done.stderr}")
+    return done.stdout

@@ -1,0 +1,1 @@
+"""Chooses the CUDA kernels for a product, and how they are launched."""

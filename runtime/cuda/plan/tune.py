@@ -1,0 +1,84 @@
+"""Finds, by timing them, the variants that beat the rules on this GPU."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+from qgen.runtime.cuda.gpus import Gpu
+from qgen.runtime.cuda.plan.rules import plan_by_rule, ranked_mmq
+from qgen.runtime.cuda.plan.variants import MMVQ_TOKENS, HopperMmq, Mmvq, Variant
+from qgen.runtime.problem import Plan, Problem
+from qgen.runtime.verify.bench import Rotation, Workload
+
+# Each is timed at its last count.
+SPANS = tuple(
+    range(first, last + 1)
+    for first, last in ((1, 1), (2, 2), (3, 4), (5, 8), (9, 16), (17, 32), (49, 64), (97, 128), (385, 512))
+)
+_NOISE = 0.015
+
+
+def mmvq_variants(gpu: Gpu, tokens: int) -> Iterator[Mmvq]:
+    """Above 16 tokens these take several tiles, which finds the crossover to MMQ."""
+    depths = (1,) if gpu.has_wgmma else (1, 2, 3)
+    fused = partial(Mmvq, tokens=tokens, strips=1)
+    if tokens <= 2:
+        yield fused(registers=128, depth=2)
+        yield from (fused(registers=64, depth=depth, bulk=True) for depth in (2, 3))
+    if tokens == 1:
+        yield from (
+            fused(registers=64, depth=2),
+            fused(registers=128, depth=3),
+            fused(registers=64, depth=4, bulk=True),
+        )
+        return
+    tile = 4 if tokens <= 4 else 8 if tokens <= 8 else 16
+    for strips, registers in [(1, 112), (2, 224)] if tile < 16 else [(1, 128), (2, 224), (2, 255)]:
+        prepared = partial(Mmvq, tokens=tile, strips=strips, registers=registers)
+        bulk = [prepared(depth=2, bulk=True)] if tile == 16 or strips == 1 else []
+        for variant in (*(prepared(depth=depth) for depth in depths), *bulk):
+            yield from (variant, replace(variant, late=True))
+
+
+def _mmq_variants(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
+    """The tilings that the rules rank first, and their neighbours."""
+    tilings: dict[tuple[int, ...], Variant] = {}
+    for variant in ranked_mmq(gpu, problem):
+        if plan := variant.plan(gpu, problem):
+            tilings.setdefault(tuple(plan.members[name] for name in ("tile_tokens", "splits", "shares")), variant)
+    for rank, variant in enumerate(islice(tilings.values(), 2 if gpu.has_wgmma else 8)):
+        yield variant
+        if isinstance(variant, HopperMmq) and rank == 0:
+            crowded = replace(variant, splits=2 * variant.splits, depth=1, resident=2)
+            yield crowded if variant.tokens <= 64 else replace(variant, columns=256)
+
+
+def candidates(gpu: Gpu, problem: Problem) -> dict[Variant | None, Plan]:
+    """None stands for the rules' choice."""
+    variants: list[Variant] = [*mmvq_variants(gpu, problem.tokens)] if problem.tokens <= 2 * MMVQ_TOKENS else []
+    if problem.tokens > MMVQ_TOKENS:
+        variants += _mmq_variants(gpu, problem)
+    plans: dict[Variant | None, Plan] = {None: plan_by_rule(gpu, problem)}
+    return plans | {variant: plan for variant in variants if (plan := variant.plan(gpu, problem))}
+
+
+class Result(NamedTuple):
+    variant: Variant | None  # None if the rules do as well
+    gain: float  # the share of the rules' time that it saves
+
+
+def best_variants(gpu: Gpu, rotation: Rotation) -> dict[range, Result]:
+    plans = {span: candidates(gpu, rotation.problem(span[-1])) for span in SPANS}
+    rotation.device.compile(plan for group in plans.values() for plan in group.values())
+    return {span: _best(Workload(rotation, span[-1]), plans[span]) for span in SPANS}
+
+
+def _best(workload: Workload, plans: dict[Variant | None, Plan]) -> Result:
+    """One round finds the two best, and a longer measurement sets them against the rules."""
+    finalists = sorted(plans, key=lambda variant: workload.time(plans[variant], rounds=1))[:2]
+    times = {variant: workload.time(plans[variant], rounds=3) for variant in (None, *finalists)}
+    best = min(times, key=times.__getitem__)
+    gain = 1 - times[best] / times[None]
+    return Result(best, gain) if gain > _NOISE else Result(None, 0)

@@ -1,0 +1,62 @@
+"""What a back end is asked to compute, and its answer on how."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from qgen.codegen.format import Format
+from qgen.codegen.lowering.tile import TILE_COLUMNS, TILE_ROWS
+
+
+def divide_up(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return divide_up(a, multiple) * multiple
+
+
+class Problem(NamedTuple):
+    """A product, without its data. With experts, each (token, id) pair counts as a token."""
+
+    format: Format
+    rows: int
+    columns: int
+    tokens: int
+    experts: int = 0
+    activation: str | None = None  # of the gate, if there is one
+    invariant: bool = False  # whether a token must get the same bits whatever the number of tokens
+
+    @property
+    def gated(self) -> bool:
+        return self.activation is not None
+
+    @property
+    def strips(self) -> int:
+        """The runs of 16 rows."""
+        return divide_up(self.rows, TILE_ROWS)
+
+    @property
+    def all_strips(self) -> int:
+        """With those of the gate."""
+        return self.strips << self.gated
+
+    @property
+    def panels(self) -> int:
+        """The runs of 256 columns."""
+        return divide_up(self.columns, TILE_COLUMNS)
+
+    def token_tiles(self, tile_tokens: int) -> int:
+        """The most that can be needed: each expert in use may leave one tile partly empty."""
+        if not self.experts:
+            return divide_up(self.tokens, tile_tokens)
+        return (self.tokens + min(self.experts, self.tokens) * (tile_tokens - 1)) // tile_tokens
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    problem: Problem
+    launches: tuple[Any, ...]  # only the back end that planned them reads these
+    int8: bool  # whether the tokens are rounded to int8, or to f16
+    members: Mapping[str, int]  # those of the struct Product that the planner decides
+    scratch_bytes: int = 0

@@ -1,0 +1,1 @@
+"""Checks and times the products of any back end."""

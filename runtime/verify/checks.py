@@ -1,0 +1,192 @@
+"""Checks of the kernels against the NumPy reference. `qgen check` and the test suite run the same ones."""
+
+from collections.abc import Callable, Iterable
+
+import ml_dtypes
+import numpy as np
+
+from qgen.codegen import cases
+from qgen.codegen.errors import Error
+from qgen.codegen.format import Format
+from qgen.codegen.language.expressions import Array
+from qgen.runtime.device import Device
+from qgen.runtime.operations import embedding, matmul, matmul_experts
+from qgen.runtime.problem import Plan, Problem, round_up
+from qgen.runtime.weights import Weights
+
+INT8_NMSE, F16_NMSE = 1e-4, 1e-5
+FEW_TOKENS_SLACK = 10  # for an NMSE over too few tokens to be steady
+_ROUNDING_NMSE = {"float32": 0, "float16": 2e-7, "bfloat16": 1e-5}  # what the result's own type adds, at most
+_SMALL_BATCH, _MMQ_TOKENS = 16, 27
+_SAMPLED_ROWS, _EMULATED_ROWS = 512, 128
+
+
+class Mismatch(Error):
+    """A kernel's result is wrong."""
+
+
+def nmse(result: Array, exact: Array) -> float:
+    """The squared error over the squared value. NaN if the result is not finite."""
+    error, size = np.square(result.astype(np.float64) - exact).sum(), np.square(exact).sum()
+    return float(error / size if size else error)
+
+
+def exact_product(x: Array, values: Array) -> Array:
+    product: Array = x.astype(np.float64) @ values.astype(np.float64).T
+    return product
+
+
+def require_close(result: Array, exact: Array, plan: Plan, slack: float = 1) -> float:
+    """The NMSE, if it is under the bar for the plan's arithmetic, times `slack`."""
+    error, bar = nmse(result, exact), slack * (INT8_NMSE if plan.int8 else F16_NMSE) + _ROUNDING_NMSE[result.dtype.name]
+    if not error < bar:
+        raise Mismatch(f"NMSE {error:.1e} at {plan.problem.tokens} tokens of {result.dtype.name}; the bar is {bar:.1e}")
+    return error
+
+
+def plan_of(weights: Weights, tokens: int) -> Plan:
+    return weights.device.plan(Problem(weights.format, weights.rows, weights.columns, tokens, sum(weights.shape[:-2])))
+
+
+def product_error(weights: Weights, values: Array, x: Array, batch: int, rows: Array | slice = slice(None)) -> float:
+    """The NMSE against float64 on `values`, the dequantized `rows`, with x multiplied `batch` tokens at a time.
+
+    Where a few columns or a large mean dominate the weights, the NMSE of few tokens is luck, so x should have many.
+    """
+    result = np.concatenate([matmul(x[first : first + batch], weights)[:, rows] for first in range(0, len(x), batch)])
+    return require_close(result, exact_product(x, values), plan_of(weights, batch))
+
+
+def require_equal(what: str, result: Array, expected: Array) -> None:
+    """Bit for bit, except that one NaN is as good as another."""
+    bits = f"u{result.itemsize}"
+    wrong = (result.view(bits) != expected.view(bits)) & ~((result != result) & (expected != expected))
+    if wrong.any():
+        at = tuple(np.argwhere(wrong)[0].tolist())
+        raise Mismatch(f"{what}: {wrong.sum()} values differ; at {list(at)}, {result[at]} should be {expected[at]}")
+
+
+def tensor_errors(fmt: Format, packed: Array, device: Device, token_counts: Iterable[int]) -> list[float]:
+    """Checks a model's tensor, and gives the NMSE at each number of tokens. The reference samples its rows."""
+    packed = packed.reshape(-1, packed.shape[-1])
+    if device.is_emulated:
+        packed = packed[spread(len(packed), _EMULATED_ROWS)]
+    weights, rows = Weights(fmt, packed, device), spread(len(packed), _SAMPLED_ROWS)
+    values = fmt.dequantize(packed[rows])
+    require_equal("packed again", weights.packed()[rows], fmt.pack(fmt.unpack(packed[rows])))
+    require_equal("dequantized", embedding(rows, weights), values)
+    inputs = {batch: cases.gaussian_tokens(round_up(16, batch), weights.columns) for batch in token_counts}
+    return [product_error(weights, values, x, batch, rows) for batch, x in inputs.items()]
+
+
+def spread(count: int, most: int) -> Array:
+    """Evenly spaced indices, with the first and the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
+
+
+def repack(fmt: Format, device: Device) -> None:
+    """Every stored bit survives the way to tiles and back."""
+    packed = cases.any_bits(fmt)
+    require_equal("packed again", Weights(fmt, packed, device).packed(), packed)
+
+
+def dequantize(fmt: Format, device: Device) -> None:
+    """The kernel gives the reference's bits, for every table entry and for any scale."""
+    for packed in (cases.every_entry(fmt), cases.any_bits(fmt)):
+        require_equal("dequantized", Weights(fmt, packed, device).dequantize(), fmt.dequantize(packed))
+
+
+def levels(fmt: Format, device: Device) -> None:
+    """Each product kernel has its own compiled copy of the decoder, and each must get every table entry right."""
+    packed = cases.every_entry(fmt)
+    weights, values = Weights(fmt, packed, device), fmt.dequantize(packed)
+    peaks = np.abs(values).max(axis=1)
+    for tokens in (1, 2, 8, _SMALL_BATCH):
+        x = cases.exact_tokens(tokens, weights.columns)
+        _require_within(f"{tokens} tokens", matmul(x, weights), exact_product(x, values), 127 * 2e-5 * peaks)
+    one_hot = np.eye(weights.columns, dtype=np.float32)
+    for x in np.array_split(one_hot, weights.columns // _MMQ_TOKENS + 1) if len(packed) < 100 else [one_hot]:
+        _require_within("one-hot tokens", matmul(x, weights), exact_product(x, values), 2e-3 * peaks)
+
+
+def products(fmt: Format, device: Device) -> None:
+    """Gaussian tokens of each type meet the NMSE bars, on a shape that fills no tile evenly."""
+    packed = cases.ordinary_weights(fmt, 133, cases.ragged_columns(fmt))
+    weights, values = Weights(fmt, packed, device), fmt.dequantize(packed)
+    x = cases.gaussian_tokens(2 * _MMQ_TOKENS, weights.columns) / max(1, np.abs(values).max())
+    for dtype, batches in ((np.float32, (13,)), (np.float16, (2, 5)), (ml_dtypes.bfloat16, (4,))):
+        for batch in (*batches, _MMQ_TOKENS):
+            product_error(weights, values, x.astype(dtype), batch)
+
+
+def offsets(fmt: Format, device: Device) -> None:
+    """Weights whose mean is zero meet the bars too. In those, an offset cancels part of scale * level."""
+    if not fmt.offset:
+        return
+    columns = cases.ragged_columns(fmt)
+    groups = fmt.dequantize(cases.ordinary_weights(fmt, 40, columns)).reshape(40, -1, fmt.group_size(columns))
+    packed = fmt.quantize((groups - groups.mean(axis=2, keepdims=True)).reshape(40, columns) / 2)
+    weights, x = Weights(fmt, packed, device), cases.gaussian_tokens(2 * _MMQ_TOKENS, columns)
+    for batch in (9, _MMQ_TOKENS):
+        product_error(weights, fmt.dequantize(packed), x, batch)
+
+
+def batches(fmt: Format, device: Device) -> None:
+    """A token's result has the same bits in any batch of 1 to 16."""
+    weights = Weights(fmt, cases.ordinary_weights(fmt, 70, cases.ragged_columns(fmt, tiles=11)), device)
+    x = cases.gaussian_tokens(_SMALL_BATCH, weights.columns)
+    together = matmul(x, weights)
+    for tokens in (1, 2, 3, 4, 8, 9):
+        require_equal(f"the last {tokens} of 16 tokens", matmul(x[-tokens:], weights), together[-tokens:])
+
+
+def invariance(fmt: Format, device: Device) -> None:
+    """With `batch_invariant`, a token's result has the same bits in any batch and any place."""
+    packed = cases.ordinary_weights(fmt, 40, cases.ragged_columns(fmt, tiles=3))
+    weights = Weights(fmt, packed, device)
+    x = cases.gaussian_tokens(_MMQ_TOKENS, weights.columns)
+    together = matmul(x, weights, batch_invariant=True)
+    require_close(together, exact_product(x, fmt.dequantize(packed)), plan_of(weights, _MMQ_TOKENS))
+    require_equal("one token alone", matmul(x[-1:], weights, batch_invariant=True), together[-1:])
+
+
+def experts(fmt: Format, device: Device) -> None:
+    """Each token meets the experts that it names, in each kernel."""
+    packed = cases.ordinary_weights(fmt, 3 * 50, cases.ragged_columns(fmt, tiles=1)).reshape(3, 50, -1)
+    weights, values = Weights(fmt, packed, device), fmt.dequantize(packed).astype(np.float64)
+    for tokens in (2, 9, 45):
+        x, ids = cases.gaussian_tokens(tokens, weights.columns), cases.expert_ids(tokens, 2, 3)
+        exact = np.einsum("tc,tkrc->tkr", x, values[ids])
+        require_close(matmul_experts(x[:, None], weights, ids), exact, plan_of(weights, ids.size), FEW_TOKENS_SLACK)
+
+
+def fusion(fmt: Format, device: Device) -> None:
+    """A gated product with biases agrees with its parts."""
+    packed = cases.ordinary_weights(fmt, 2 * 50, cases.ragged_columns(fmt)).reshape(2, 50, -1)
+    up, gate = (Weights(fmt, matrix, device) for matrix in packed)
+    for tokens in (1, 5, _MMQ_TOKENS):
+        x = cases.gaussian_tokens(tokens, up.columns) / np.linalg.norm(fmt.dequantize(packed[1, 0]))
+        bias, gate_bias = cases.gaussian_tokens(2, 50)
+        factor, logit = matmul(x, up) + bias, (matmul(x, gate) + gate_bias).astype(np.float64)
+        exact = factor * logit * np.exp(-np.logaddexp(0, -logit))
+        result = matmul(x, up, bias=bias, gate=gate, gate_bias=gate_bias)
+        _require_within(f"{tokens} tokens, gated", result, exact, 1e-5 * np.abs(exact).max())
+
+
+def look_up(fmt: Format, device: Device) -> None:
+    """Rows that are looked up have the reference's bits."""
+    packed, ids = cases.ordinary_weights(fmt, 45, cases.ragged_columns(fmt)), cases.expert_ids(3, 7, 45)
+    require_equal("looked up", embedding(ids, Weights(fmt, packed, device)), fmt.dequantize(packed)[ids])
+
+
+def _require_within(what: str, result: Array, exact: Array, tolerance: Array) -> None:
+    wrong = ~(np.abs(result - exact) <= tolerance)
+    if wrong.any():
+        token, row = np.argwhere(wrong)[0]
+        raise Mismatch(f"{what}: row {row} gives {result[token, row]:.7g}, not {exact[token, row]:.7g}")
+
+
+CHECKS: dict[str, Callable[[Format, Device], None]] = {
+    check.__name__: check
+    for check in (repack, dequantize, look_up, levels, products, offsets, batches, invariance, experts, fusion)
+}

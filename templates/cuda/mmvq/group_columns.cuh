@@ -1,0 +1,127 @@
+// MMVQ's inner step for one or two tokens, which the thread block quantizes itself, into shared memory. The columns of
+// the mma stand for the scale groups of one token, so a lane ends up with the dot products of its own slots, and scales
+// are applied once a tile.
+#pragma once
+#include "int8.cuh"
+#include "token_tiles.cuh"
+
+namespace qgen {
+
+template <class F, int TOKENS_, int STRIPS_> class GroupColumns {
+    using S = Slots<F::GROUP>;
+    static constexpr int CHAIN_LENGTH = 8 / S::PARTS;  // the 32-groups whose scales fill 8 columns
+
+    // One panel of one token.
+    struct alignas(16) Panel {
+        uint2 levels[32];
+        float slots[1 + F::HAS_OFFSET][4][S::COUNT];  // [scales, then sums][owner][slot]
+    };
+
+  public:
+    static constexpr int TOKENS = TOKENS_, STRIPS = STRIPS_, COLUMN_TILES = 1;
+    static constexpr int SHARED_BYTES_A_BLOCK = TOKENS * sizeof(Panel);  // for each panel of a token's columns
+
+    QGEN_DEVICE GroupColumns(const Product &p, const TokenTile &tile, uint8_t *shared)
+        : x(reinterpret_cast<Panel *>(shared)) {
+        QGEN_UNROLL for (int token = 0; token < TOKENS; token++) inputs[token] = input_of(p, tile.first + token);
+        QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
+            if (const int64_t at = 128 * thread_in_grid(); at < p.columns * type_bytes(p.type))
+                prefetch_to_l2(inputs[token] + at);
+    }
+
+    // Quantizes the tokens. Many loads are in flight at once, so that their latency is paid once.
+    QGEN_DEVICE void start(const Product &p, int) {
+        constexpr int IN_FLIGHT = (4 * STRIPS + TOKENS - 1) / TOKENS;
+        const int warps = warp_count();
+        QGEN_ROLLED for (int first = warp_index(); first < p.panels(); first += IN_FLIGHT * warps) {
+            EightValues raw[IN_FLIGHT][TOKENS];
+            QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++)
+                QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
+                    raw[i][token].load(p, inputs[token], TILE_COLUMNS * (first + i * warps) + 8 * lane_index());
+            QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+                if (first + i * warps >= p.panels()) break;
+                QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
+                    store(x[(first + i * warps) * TOKENS + token], quantize(p.type, raw[i][token]));
+            }
+        }
+        sync_threads();
+    }
+
+    QGEN_DEVICE void clear() { results = {}; }
+
+    QGEN_DEVICE void multiply(const typename F::Tile (&w)[STRIPS], const uint32_t *table, int panel, int) {
+        const Panel *tokens = x + panel * TOKENS;
+        int4 dots[STRIPS][TOKENS][S::PARTS];
+        uint2 levels[TOKENS], columns[TOKENS];
+        QGEN_UNROLL for (int group = 0; group < 8; group++) {
+            // Column 2t + i of a chain collects slot i of lane t's pair of slots; the other columns get zeros.
+            // With two parts, column g serves group g % 4 of each chain.
+            const int chain = group / CHAIN_LENGTH, column = 2 * S::owner_of(group, S::own_part()) + group % 2;
+            QGEN_UNROLL for (int token = 0; token < TOKENS; token++) {
+                if (group % CHAIN_LENGTH == 0)
+                    levels[token] = tokens[token].levels[4 * group + lane_index() % (4 * CHAIN_LENGTH)];
+                columns[token] = only_if(quad_index() == column, levels[token]);
+            }
+            QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+                const uint2 row0 = F::levels(w[strip], group, 0, table), row8 = F::levels(w[strip], group, 1, table);
+                QGEN_UNROLL for (int token = 0; token < TOKENS; token++) {
+                    int4 &c = dots[strip][token][chain];
+                    c = mma_int8<F::SIGNED>(group % CHAIN_LENGTH ? c : magic_sums(), row0, row8, columns[token]);
+                }
+            }
+        }
+        apply_scales(w, tokens, dots);
+    }
+
+    // Rows g and g + 8 of both tokens, as an mma leaves them for t = 0.
+    QGEN_DEVICE float4 products(int strip, int) const {
+        float c[4] = {};
+        QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
+            QGEN_UNROLL for (int half = 0; half < 2; half++) {
+                float sum = results.sums[strip][token][half];
+                sum += shuffle_xor(sum, 1);
+                sum += shuffle_xor(sum, 2);
+                c[2 * half + token] = sum;
+            }
+        return {c[0], c[1], c[2], c[3]};
+    }
+    QGEN_DEVICE float4 offsets(int strip, int) const { return results.offsets[strip]; }
+
+  private:
+    QGEN_STATIC void store(Panel &to, const Quantized &q) {
+        const int owner = S::owner_of(quad_index(), S::own_part()), slot = S::slot_of(quad_index());
+        const float sum = F::HAS_OFFSET ? group_sum<F::GROUP>(q) : 0;
+        to.levels[lane_index()] = q.levels;
+        if (place_in_quad() % (F::GROUP / 8)) return;
+        to.slots[0][owner][slot] = q.scale;
+        if constexpr (F::HAS_OFFSET) to.slots[1][owner][slot] = sum;
+    }
+
+    QGEN_DEVICE void apply_scales(const typename F::Tile (&w)[STRIPS], const Panel *tokens,
+                                  const int4 (&dots)[STRIPS][TOKENS][S::PARTS]) {
+        QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+            GroupValues<F> values;
+            values.decode(w[strip]);
+            if constexpr (F::HAS_OFFSET)
+                add_offsets(results.offsets[strip], values,
+                            tokens[smaller(quad_index(), TOKENS - 1)].slots[1][place_in_quad()]);
+            QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
+                QGEN_UNROLL for (int slot = 0; slot < S::COUNT; slot++) {
+                    const int4 c = dots[strip][token][slot / 2];
+                    const float x_scale = tokens[token].slots[0][place_in_quad()][slot];
+                    float (&sums)[2] = results.sums[strip][token];
+                    sums[0] = add_term(sums[0], slot % 2 ? c.y : c.x, x_scale, values.scales[0][slot]);
+                    sums[1] = add_term(sums[1], slot % 2 ? c.w : c.z, x_scale, values.scales[1][slot]);
+                }
+        }
+    }
+
+    const uint8_t *inputs[TOKENS];
+    Panel *x;  // [panel][token]
+    struct {
+        float sums[STRIPS][TOKENS][2];
+        float4 offsets[STRIPS];
+    } results;
+};
+
+}  // namespace qgen

@@ -1,0 +1,93 @@
+// MMVQ: up to 16 tokens on int8 tensor cores.
+//
+// A thread block owns a few strips. K is cut into splits, by the matrix's shape alone; a team has one warp for each
+// split, and the thread block's teams share out its strips. Splits are added in order, so no other choice can change a
+// result's bits.
+//
+// Shared memory: the table, each warp's ring, any quantized tokens, then the splits' results as
+// [split][strip][token][16 rows].
+#pragma once
+#include "epilogue.cuh"
+#include "folded_columns.cuh"
+#include "group_columns.cuh"
+#include "ring.cuh"
+#include "token_columns.cuh"
+
+namespace qgen {
+
+// Writes one split's result for one strip.
+template <class F, class Columns>
+QGEN_DEVICE void store_split(const Columns &columns, int strip, float2 row_factors, float *to, bool wanted) {
+    QGEN_UNROLL for (int tile = 0; tile < Columns::COLUMN_TILES; tile++) {
+        float4 c = columns.products(strip, tile) * (1.f / F::MULTIPLIER);
+        if constexpr (F::HAS_OFFSET) c = c + columns.offsets(strip, tile);
+        const int token = 8 * tile + 2 * place_in_quad();
+        float *rows = to + TILE_ROWS * token + quad_index();
+        if (wanted && token < Columns::TOKENS) rows[0] = c.x * row_factors.x, rows[8] = c.z * row_factors.y;
+        if (wanted && token + 1 < Columns::TOKENS) rows[16] = c.y * row_factors.x, rows[24] = c.w * row_factors.y;
+    }
+}
+
+template <int TOKENS>
+QGEN_DEVICE void add_own_splits(const Product &p, const TokenTile &tile, const float *results, Range strips) {
+    constexpr int QUARTERS = TOKENS * 4;  // of one strip's results
+    const int each = strips.size() * QUARTERS;
+    QGEN_ROLLED for (uint32_t i = threadIdx.x; i < each >> p.gated(); i += blockDim.x) {
+        const int strip = i / QUARTERS, n = i / 4 % TOKENS,
+                  row = TILE_ROWS * ((strips.begin >> p.gated()) + strip) + i % 4 * 4;
+        if (n >= tile.count) continue;
+        finish(p, tile.expert, tile.token(p, n), row, [&](int matrix) {
+            const float4 *from =
+                reinterpret_cast<const float4 *>(results) + ((strip << p.gated()) + matrix) * QUARTERS + i % QUARTERS;
+            float4 sum = {};
+            QGEN_IN_FOURS for (int split = 0; split < p.splits; split++) sum = sum + from[split * each];
+            return sum;
+        });
+    }
+}
+
+// `place` is this thread block's among those of the product.
+template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Product &p, uint32_t place = blockIdx.x) {
+    constexpr int STRIPS = Columns::STRIPS, STRIP_RESULTS = TILE_ROWS * Columns::TOKENS;
+    if (!p.late) let_next_kernel_start();
+
+    const int share = p.shares.remainder(place), warp = warp_index(), split = p.splits.remainder(warp);
+    const Range own = Range{0, p.strips()}.part(share, p.shares),
+                all_strips = {own.begin << p.gated(), own.end << p.gated()};
+    const Range strips = all_strips.part(p.splits.quotient(warp), p.teams);
+    const Range panels = Range{0, p.panels()}.part(split, p.splits);
+    uint8_t *rings = shared_memory() + F::SHARED_TABLE_BYTES, *quantized = rings + warp_count() * Ring::BYTES;
+    float *results = reinterpret_cast<float *>(quantized + p.panels() * Columns::SHARED_BYTES_A_BLOCK);
+
+    const TokenTile tile(p, p.shares.quotient(place));
+    if (tile.count == 0) {
+        if (!p.routes_at && share == 0 && warp == 0) store_unrouted(p, tile.first, id_of(p, tile.first));
+        return;
+    }
+    Columns columns(p, tile, quantized);
+    Ring ring(rings + warp * Ring::BYTES, p, tile.expert, strips, panels);
+    const uint32_t *table = stage_table<F>(shared_memory());
+    if (F::SHARED_TABLE_BYTES) sync_threads();
+    wait_for_inputs();
+
+    columns.start(p, panels.begin);
+    QGEN_ROLLED for (int first = strips.begin; first < strips.end; first += STRIPS) {
+        float2 factors[STRIPS];
+        QGEN_UNROLL for (int i = 0; i < STRIPS; i++)
+            factors[i] = row_factors<F>(p, tile.expert, smaller(first + i, strips.end - 1));
+        columns.clear();
+        QGEN_ROLLED for (int panel = panels.begin; panel < panels.end; panel++) {
+            typename F::Tile tiles[STRIPS];
+            ring.take(tiles);
+            columns.multiply(tiles, table, panel, panel + 1 < panels.end ? panel + 1 : panels.begin);
+        }
+        float *to = results + (split * all_strips.size() + first - all_strips.begin) * STRIP_RESULTS;
+        QGEN_UNROLL for (int i = 0; i < STRIPS; i++)
+            store_split<F>(columns, i, factors[i], to + i * STRIP_RESULTS, first + i < strips.end);
+    }
+    let_next_kernel_start();
+    sync_threads();
+    add_own_splits<Columns::TOKENS>(p, tile, results, all_strips);
+}
+
+}  // namespace qgen

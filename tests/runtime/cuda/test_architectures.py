@@ -1,0 +1,48 @@
+import subprocess
+import sys
+from itertools import product
+
+import pytest
+from support import every_format, unlike_formats
+
+from qgen.codegen.targets.cuda import kernels
+from qgen.runtime.cuda.compilers import cuda_compiler
+from qgen.runtime.cuda.gpus import REGISTERS, TYPICAL
+from qgen.runtime.cuda.plan.rules import plan_for
+from qgen.runtime.problem import Problem
+
+
+@pytest.mark.parametrize("gpu", TYPICAL.values(), ids=TYPICAL)
+@unlike_formats
+def test_each_strategy_compiles_for_each_architecture(fmt, gpu):
+    plans = [plan_for(gpu, Problem(fmt, 4096, 4096, tokens)) for tokens in (1, 8, 24)]
+    for kernel in {launch.kernel for plan in plans for launch in plan.launches}:
+        assert cuda_compiler("nvrtc").build(kernel, gpu.arch).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("arch", TYPICAL)
+def test_the_other_kernels_compile_for_each_architecture(arch):
+    fmt = unlike_formats.args[1][0]
+    others = [kernel for kernel in vars(kernels).values() if isinstance(kernel, kernels.Kernel)]
+    folded = kernels.mmvq(fmt, tokens=4, strips=1, bulk=False, depth=2, registers=112)
+    for kernel in (*others, kernels.row_gains(fmt), kernels.dequantize(fmt), folded):
+        assert cuda_compiler("nvrtc").build(kernel, arch).startswith(b"\x7fELF")
+
+
+@every_format
+def test_every_plan_fits_its_gpu(fmt):
+    sizes = product((1, 4096, 250000), (256, 2560, 53248), (1, 2, 3, 8, 16, 17, 512), (0, 8), (None, "silu"))
+    for size, gpu, invariant in product(sizes, TYPICAL.values(), (False, True)):
+        for kernel, grid, threads, shared, idle in plan_for(gpu, Problem(fmt, *size, invariant)).launches:
+            assert shared + idle <= gpu.shared_bytes
+            assert 0 < grid < 1 << 31
+            assert threads <= kernel.threads
+            assert threads * kernel.registers <= REGISTERS
+
+
+def test_without_a_gpu_cuda_says_so_and_names_the_emulator(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    done = subprocess.run([sys.executable, "-m", "qgen", "check", "Q4_0"], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr.startswith("qgen: no CUDA GPU was found")
+    assert 'device="emulator"' in done.stderr

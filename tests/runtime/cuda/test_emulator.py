@@ -1,0 +1,45 @@
+"""The emulator must notice the faults that a GPU would show only now and then."""
+
+from dataclasses import replace
+
+import pytest
+from support import matrix
+
+import qgen
+from qgen.codegen.cases import gaussian_tokens
+from qgen.runtime.cuda import backend, compilers
+from qgen.runtime.cuda.emulator import Emulator
+from qgen.runtime.cuda.plan.rules import plan_for
+
+WAIT = "    wait_for_inputs();\n"
+
+
+@pytest.mark.parametrize(
+    ("tokens", "line", "instead", "cause"),
+    [
+        (1, f"{WAIT}\n    columns.start", "columns.start", "mmvq.*a read before wait_for_inputs"),
+        (1, f"{WAIT}\n    columns.start", f"if (warp == 0) {WAIT} columns.start", "a read before wait_for_inputs"),
+        (1, f"{WAIT}\n    columns.start", f"*p.y = 0; {WAIT} columns.start", "a write before wait_for_inputs"),
+        (27, f"{WAIT}    stages.start", "stages.start", "mmq_hopper.*a read before wait_for_inputs"),
+    ],
+    ids=["no wait", "one warp waits", "an early write", "an early bulk copy"],
+)
+def test_a_kernel_that_does_not_wait_for_its_inputs(tokens, line, instead, cause, monkeypatch):
+    source = compilers.whole_source
+    monkeypatch.setattr(compilers, "whole_source", lambda *given, **more: source(*given, **more).replace(line, instead))
+    weights, _ = matrix("Q4_0", 64, 512, Emulator("sm_90a"))
+    with pytest.raises(qgen.Error, match=cause):
+        qgen.matmul(gaussian_tokens(tokens, 512), weights)
+
+
+def test_idle_shared_memory_hides_no_overrun(monkeypatch):
+    def too_little(*given):
+        plan = plan_for(*given)
+        prepare, product = plan.launches
+        assert product.idle_bytes > 1024
+        return replace(plan, launches=(prepare, product._replace(shared_bytes=product.shared_bytes - 16)))
+
+    monkeypatch.setattr(backend, "plan_for", too_little)
+    weights, _ = matrix("Q4_0", 64, 512, Emulator("sm_90a"))
+    with pytest.raises(qgen.Error, match="past the end of shared memory"):
+        qgen.matmul(gaussian_tokens(8, 512), weights)

@@ -1,0 +1,108 @@
+"""The cases that `qgen check` runs, for every file in formats/ and for formats that a user might write."""
+
+import numpy as np
+import pytest
+from support import MY3, every_format, format_from, unlike_formats
+
+import qgen
+from qgen.codegen.lowering import decoder
+from qgen.codegen.targets.cuda.target import CUDA
+from qgen.runtime.devices import open_device
+from qgen.runtime.verify import checks
+from qgen.runtime.verify.checks import CHECKS
+
+FAR_LEVELS = """
+    format FAR
+    block 32
+    field d f16
+    field m f32
+    field code u3 per 1
+    scale d
+    offset m
+    level 120 + code
+"""
+USERS_FORMATS = {
+    "a row scale and a variant": MY3,
+    "a block of 96 with an offset": """
+        format int
+        block 96
+        field class f16 per 48
+        field float f16
+        field threadIdx i3 per 1
+        scale class
+        offset float
+        level threadIdx
+    """,
+    "levels far from zero, which an offset brings back": FAR_LEVELS,
+    "negative levels in groups of 16, with an offset": FAR_LEVELS.replace("120 + code", "code - 128").replace(
+        "32", "16"
+    ),
+    "two clusters of levels, with an offset": FAR_LEVELS.replace("120 + code", "code + 230*side - 118\nfield side u1"),
+    "a block of 512 with a computed grid": """
+        format WIDE
+        block 512
+        table grid[n < 64, j < 2] = 5 + 9*(n // 8**j % 8)
+        field r f32 per row
+        field e u3 per 64
+        field index u6 per 2
+        field sign u1 per 1
+        scale r * pow2(e - 7)
+        level grid[index]
+        signs bits sign
+    """,
+}
+
+
+def run_checks(fmt, device):
+    for check in CHECKS.values():
+        check(fmt, device)
+
+
+@every_format
+def test_built_in_format(fmt, device):
+    run_checks(fmt, device)
+
+
+@unlike_formats
+def test_the_portable_kernels_in_the_emulator(fmt):
+    run_checks(fmt, open_device("emulator", "sm_75"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("any_device", ["cuda/sm_75", "cuda/sm_80"], indirect=True)
+@every_format
+def test_older_architectures_as_ptx(fmt, any_device):
+    run_checks(fmt, any_device)
+
+
+@pytest.mark.parametrize("text", USERS_FORMATS.values(), ids=USERS_FORMATS)
+def test_a_users_format(text, tmp_path, device):
+    run_checks(format_from(text, tmp_path), device)
+
+
+def test_a_byte_table_that_is_too_large_for_shared_memory(tmp_path, device):
+    np.savetxt(tmp_path / "grid.txt", np.random.default_rng(0).integers(-100, 100, (8192, 8)), "%d")
+    text = (
+        'format BIG\nblock 64\ntable grid = "grid.txt"\nfield d f16\nfield index u13 per 8\nscale d\nlevel grid[index]'
+    )
+    fmt = format_from(text, tmp_path)
+    assert CUDA.lower(fmt).strategy.title == "byte table in global memory"
+    run_checks(fmt, device)
+
+
+def test_the_check_of_offsets_fails_if_the_f16_kernel_lets_them_cancel(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoder, "_offset_cancels", lambda spec: False)
+    with pytest.raises(checks.Mismatch, match="at 27 tokens"):
+        CHECKS["offsets"](format_from(FAR_LEVELS.replace("FAR", "UNMOVED"), tmp_path), open_device("emulator"))
+
+
+@pytest.mark.parametrize("name", ["dequantize", "look_up", "levels", "products", "invariance", "experts"])
+def test_a_check_fails_if_the_kernels_decode_other_levels(name, tmp_path, monkeypatch):
+    fmt, wrong = format_from(MY3, tmp_path), format_from(MY3.replace("-63", "-53"), tmp_path)
+    monkeypatch.setattr(checks, "Weights", lambda _, packed, device: qgen.Weights(wrong, packed, device))
+    with pytest.raises(checks.Mismatch):
+        CHECKS[name](fmt, open_device("emulator"))
+
+
+def test_a_result_that_is_not_finite_meets_no_bar():
+    assert not checks.nmse(np.array([np.nan]), np.ones(1)) < 1
