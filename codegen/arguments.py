@@ -1,8 +1,9 @@
 """The kernels' arguments, stated once. These tables give each target's structs and the host's mirrors of them."""
 
+from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
-from qgen.codegen.structs import INT, INT64, UINT32, Address, Enum, Member, Struct, members
+from qgen.codegen.structs import FLOAT, INT, INT64, UINT32, Address, Enum, Member, Struct, members
 
 TYPE = Enum("Type", ("float32", "float16", "bfloat16"))
 ACTIVATION = Enum("Activation", ("ungated", "silu", "gelu", "gelu_tanh"))
@@ -10,21 +11,43 @@ FLOAT_TYPES, ACTIVATIONS = TYPE.values, ACTIVATION.values[1:]
 MAX_DIMENSIONS = 8
 
 
+class Axes(StrEnum):
+    """The shapes that an operand can have."""
+
+    X = auto()  # [..., columns]
+    IDS = auto()  # [..., k]
+    ROWS = auto()  # the weights' shape without its columns
+    COLUMNS = auto()
+    Y = auto()  # the result's
+
+
 class Operand(NamedTuple):
-    """An array that a user passes to a product. It is null in the struct if it is absent."""
+    """An array that a user passes to a product. Its pointer is null in the struct if it is absent."""
 
     name: str
-    axes: str  # "x", "ids" or "rows", which is the weights' shape without its columns
+    axes: Axes
     meaning: str
+    has_own_type: bool = True  # any of the float types, which the struct's NAME_type gives
+
+    @property
+    def members(self) -> tuple[Member, ...]:
+        own_type = [Member(f"{self.name}_type", INT)] * self.has_own_type
+        gap = [Member(f"{self.name}_gap", INT)] * (self.axes is Axes.Y)
+        return Member(self.name, Address(is_written=self.name == "y"), self.meaning), *own_type, *gap
 
 
 OPERANDS = {
     operand.name: operand
     for operand in (
-        Operand("x", "x", "[tokens / sharing][columns], each aligned to 16 bytes"),
-        Operand("ids", "ids", "[tokens]: each token's expert, or its row in a look-up"),
-        Operand("bias", "rows", "[experts][rows]"),
-        Operand("gate_bias", "rows", "[experts][rows]"),
+        Operand("x", Axes.X, "[tokens / sharing][columns], each aligned to 16 bytes", has_own_type=False),
+        Operand("ids", Axes.IDS, "[tokens]: each token's expert, or its row in a look-up", has_own_type=False),
+        Operand("norm", Axes.COLUMNS, "[columns], aligned to 16 bytes: the gains of an RMS norm of x"),
+        Operand("bias", Axes.ROWS, "[experts][rows]"),
+        Operand("gate_bias", Axes.ROWS, "[experts][rows]"),
+        Operand("gate_sums", Axes.Y, "like y: the gate's result, if another product has computed it"),
+        Operand("mix", Axes.IDS, "[tokens]: y is the sum of each `top_k` neighbouring tokens' results, times these"),
+        Operand("residual", Axes.Y, "like y, which it may be: added last"),
+        Operand("y", Axes.Y, "[tokens][rows]"),
     )
 }
 
@@ -53,25 +76,30 @@ PRODUCT = Struct(
     "Every kernel of one product gets the same struct. With experts, each (token, id) pair counts as a token.",
     (
         *members(MATRIX, "weights gate"),
-        *(Member(operand.name, Address(), operand.meaning) for operand in OPERANDS.values()),
-        Member("y", Address(is_written=True), "[tokens][rows]"),
+        *(member for operand in OPERANDS.values() for member in operand.members),
         Member("scratch", Address(is_written=True), "starts with the tokens as the kernel wants them"),
         Member("x_stride", INT64, "bytes"),
         Member("token_scales_at", INT64, "in scratch: what undoes each token's scaling to f16"),
         Member("partials_at", INT64, "in scratch: [splits][tokens][16 * all_strips()]"),
         Member("routes_at", INT64, "in scratch, or 0: the tokens sorted by expert (token_tiles.cuh)"),
-        *members(INT, "rows columns tokens experts"),
-        Member("type", TYPE, "of x, y and the biases"),
+        Member("unmixed_at", INT64, "in scratch, or 0: [tokens][16 * strips()], until mix.cuh adds them up"),
+        *members(INT, "rows columns tokens experts top_k"),
+        Member("type", TYPE, "of x"),
+        Member("eps", FLOAT, "of the norm"),
         Member("activation", ACTIVATION),
         Member("id_bytes", INT),
         Member("sharing", DIVISOR, "neighbouring tokens that have the same input"),
         Member("splits", DIVISOR, "the panels are cut into so many runs, each summed by a warp or a thread block"),
         Member("shares", DIVISOR, "thread blocks for each tile of tokens"),
+        Member("expert_splits", DIVISOR, "mixed MMVQ: `splits` over `top_k`"),
         Member("teams", DIVISOR, "MMVQ: a thread block's warps, over `splits`"),
         *members(INT, "tile_tokens token_tiles", "a thread block multiplies one tile of tokens"),
         Member("stages", INT, "Hopper's MMQ: the pieces of a tile that fit in shared memory"),
         Member("late", INT, "MMVQ: whether the next kernel must wait until this one has nearly ended"),
-        Member("is_plain", INT, "whether x is the only operand, there is no gate, and y takes aligned stores"),
+        Member("ids_are_settled", INT, "mixed MMVQ: whether the ids were complete before this kernel could start"),
+        Member("first_place", INT, "of its thread blocks, in a launch of several products (segments.cuh)"),
+        Member("is_ragged", INT, "whether y, or an operand like it, has a token that is not aligned to 4 values"),
+        Member("is_plain", INT, "whether y is the sums and at most a residual, and takes aligned stores"),
     ),
 )
 

@@ -33,7 +33,7 @@ QGEN_KERNEL(qgen_add_splits, qgen::Product, QGEN_THREADS(256)) {
 
 QGEN_KERNEL(qgen_prepare_f16, qgen::Product, QGEN_THREADS(512)) {
     using namespace qgen;
-    prepare_f16(arguments);
+    prepare_f16<false>(arguments);
 }
 
 QGEN_KERNEL(qgen_prepare_int8_g16, qgen::Product, QGEN_REGISTERS(32)) {

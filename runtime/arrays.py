@@ -34,6 +34,17 @@ class Layout(NamedTuple):
         item_bytes = np.dtype(dtype).itemsize
         return cls(shape, tuple(item_bytes * math.prod(shape[n + 1 :]) for n in range(len(shape))), dtype, item_bytes)
 
+    def extent(self, pointer: int) -> tuple[int, int]:
+        """The first byte of an array that is not empty, and the one after its last."""
+        reaches = [(length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True)]
+        return pointer + sum(min(n, 0) for n in reaches), pointer + sum(max(n, 0) for n in reaches) + self.item_bytes
+
+    @property
+    def overlaps_itself(self) -> bool:
+        """For evenly spaced tokens: whether two items share bytes."""
+        begin, end = self.extent(0)
+        return end - begin < math.prod(self.shape) * self.item_bytes
+
 
 View = tuple[int, Layout, object]  # the pointer on the device, the layout, and what keeps the memory alive
 
@@ -50,6 +61,13 @@ class Kind(ABC):
 
     def finish(self, result: Any, device: Device) -> Any:
         return result
+
+    def is_writable(self, array: Any) -> bool:
+        return True
+
+    def written(self, array: Any, pointer: int, device: Device) -> Any:
+        """The user's array, after kernels have written to its view."""
+        return array
 
     def stream(self, device: Device, given: Any) -> int:
         if given is not None:
@@ -104,6 +122,14 @@ class NumPy(Kind):
         device.download(buffer.pointer, array)
         return array
 
+    def is_writable(self, array: Any) -> bool:
+        return bool(array.flags.writeable)
+
+    def written(self, array: Any, pointer: int, device: Device) -> Any:
+        device.download(pointer, values := np.empty(array.shape, array.dtype.newbyteorder("=")))
+        array[...] = values
+        return array
+
 
 @lru_cache(maxsize=4096)
 def _torch_layout(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, phase: int) -> Layout:
@@ -130,9 +156,16 @@ class Torch(Kind):
         return pointer, _torch_layout(array.shape, array.stride(), array.dtype, pointer & 15), array
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device) -> tuple[Any, int]:
-        same = like.is_floating_point()  # naming the dtype takes a microsecond
+        same = like.dtype is getattr(self.torch, dtype)  # naming the dtype takes a microsecond
         result = like.new_empty(shape) if same else like.new_empty(shape, dtype=getattr(self.torch, dtype))
         return result, result.data_ptr()
+
+    def is_writable(self, array: Any) -> bool:
+        return not array.is_neg()
+
+    def written(self, array: Any, pointer: int, device: Device) -> Any:
+        self.torch.autograd.graph.increment_version(array)  # so that a gradient that needs its old values is refused
+        return array
 
     def current_stream(self, device: Device) -> int:
         stream: int = self.torch._C._cuda_getCurrentRawStream(self._ordinal(device))

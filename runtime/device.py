@@ -78,7 +78,7 @@ class Device(AbstractContextManager[Any]):
     def copy(self, target: int, source: int, size: int) -> None: ...
 
     @abstractmethod
-    def fill(self, pointer: int, byte: int, size: int) -> None: ...
+    def fill(self, pointer: int, byte: int, size: int, stream: int = 0) -> None: ...
 
     @abstractmethod
     def gather(self, arguments: Structure, stream: int) -> None:
@@ -120,7 +120,8 @@ class Device(AbstractContextManager[Any]):
         """The plan's launches with their kernels loaded, for `launch`."""
 
     @abstractmethod
-    def launch(self, bound: Any, arguments: Structure, stream: int) -> None: ...
+    def launch(self, bound: Any, arguments: Any, stream: int) -> None:
+        """`arguments` is a struct, or an array of a Product for each segment."""
 
     # ---- Timing
 

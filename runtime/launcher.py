@@ -1,67 +1,111 @@
 """Launches a plan on given arrays. All that is the same from call to call is worked out once."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
-from qgen.codegen.arguments import ACTIVATION, DIVISOR, GATHER, MAX_DIMENSIONS, PRODUCT, TYPE, divisor
+from qgen.codegen.arguments import ACTIVATION, DIVISOR, GATHER, MAX_DIMENSIONS, OPERANDS, PRODUCT, TYPE, Axes, divisor
 from qgen.codegen.errors import Error
 from qgen.runtime.arrays import Kind, Layout
 from qgen.runtime.device import Device
 from qgen.runtime.problem import Plan, round_up
 
 _DIVISORS = {member.name for member in PRODUCT.members if member.type is DIVISOR}
+_PLAIN = {"x", "norm", "residual", "y"}  # the operands that the epilogue's plain loops provide for
 
 
 class Launcher:
-    """`layouts` are those of the operands that are present, by their names. `dtype` is the result's."""
+    """`layouts` are those of the operands that are present, y among them, by their names.
 
-    def __init__(self, device: Device, plan: Plan, dtype: str, layouts: Mapping[str, Layout]) -> None:
-        self._device, self._bound, self._names = device, device.bind(plan), tuple(layouts)
-        self._arguments = _arguments(plan, dtype, layouts)
-        # An operand that the kernels cannot read where it lies is copied to scratch memory first.
-        self._copies: list[tuple[str, Layout, int]] = []
-        self._scratch_bytes = plan.scratch_bytes
-        for name, layout in layouts.items():
-            if not (_token_stride(layout) is not None if name == "x" else _is_contiguous(layout)):
-                at = round_up(self._scratch_bytes, 256)
-                self._copies.append((name, layout, at))
-                self._scratch_bytes = at + math.prod(layout.shape) * layout.item_bytes
+    An operand that the kernels cannot read where it lies, or that is named in `copied`, is first copied to scratch
+    memory. `members` are further ones of the struct Product.
+    """
 
-    def __call__(self, weights: Any, gate: Any, operands: Sequence[int], y: int, stream: int, kind: Kind) -> None:
-        """`weights` and `gate` are Matrix structs, and `operands` the pointers, in the order of their layouts."""
-        device, arguments = self._device, PRODUCT.ctype.from_buffer_copy(self._arguments)
-        arguments.weights, arguments.gate, arguments.y = weights, gate, y
-        for name, pointer in zip(self._names, operands, strict=False):
-            setattr(arguments, name, pointer)
-        if not self._scratch_bytes:
-            return device.launch(self._bound, arguments, stream)
-        scratch, _owner = kind.take_scratch(device, self._scratch_bytes, stream)
+    def __init__(
+        self, device: Device, plan: Plan, layouts: Mapping[str, Layout], copied: Collection[str] = (), **members: float
+    ) -> None:
+        self.plan, self.scratch_bytes, self._device, self._bound = plan, plan.scratch_bytes, device, device.bind(plan)
+        self._copies: list[tuple[int, Layout, int]] = []
+        used = dict(layouts)
+        for index, (name, layout) in enumerate(layouts.items()):
+            if name in copied or not is_readable(name, layout):
+                at = round_up(self.scratch_bytes, 256)
+                self._copies.append((index, layout, at))
+                self.scratch_bytes = at + math.prod(layout.shape) * layout.item_bytes
+                used[name] = Layout.contiguous(layout.shape, layout.dtype)
+        firsts = list(accumulate((segment.rows for segment in plan.problem.segments[:-1]), initial=0))
+        parts = [_product(plan, index, first, used, members) for index, first in enumerate(firsts)]
+        self._arguments, self._names = (PRODUCT.ctype * len(parts))(*parts), (*layouts, "scratch")
+        # What each segment adds to each pointer.
+        self._shifts = [
+            [*(first * layout.item_bytes * _has_rows(name) for name, layout in used.items()), own.get("scratch", 0)]
+            for first, own in zip(firsts, plan.members, strict=True)
+        ]
+
+    def __call__(self, matrices: Sequence[Any], gate: Any, pointers: list[int], stream: int, kind: Kind) -> None:
+        """Takes scratch memory from the arrays' library."""
+        if not self.scratch_bytes:
+            return self.run(matrices, gate, pointers, 0, stream)
+        scratch, _owner = kind.take_scratch(self._device, self.scratch_bytes, stream)
         try:
-            for name, layout, at in self._copies:
-                _gather(device, getattr(arguments, name), layout, scratch + at, stream)
-                setattr(arguments, name, scratch + at)
-            arguments.scratch = scratch
-            device.launch(self._bound, arguments, stream)
+            self.run(matrices, gate, pointers, scratch, stream)
         finally:
-            kind.release_scratch(device, scratch, stream)
+            kind.release_scratch(self._device, scratch, stream)
+
+    def run(self, matrices: Sequence[Any], gate: Any, pointers: list[int], scratch: int, stream: int) -> None:
+        """`matrices` and `gate` are Matrix structs, and the pointers are in the order of their layouts."""
+        arguments, pointers = type(self._arguments).from_buffer_copy(self._arguments), [*pointers, scratch]
+        for index, layout, at in self._copies:
+            copy_contiguous(self._device, pointers[index], layout, scratch + at, stream)
+            pointers[index] = scratch + at
+        for index, shifts in enumerate(self._shifts):
+            part = arguments[index]
+            part.weights, part.gate = matrices[index], gate
+            for name, pointer, shift in zip(self._names, pointers, shifts):  # noqa: B905 (the keyword takes 0.3 us)
+                setattr(part, name, pointer + shift)
+        self._device.launch(self._bound, arguments, stream)
 
 
-def _arguments(plan: Plan, dtype: str, layouts: Mapping[str, Layout]) -> Any:
-    """A Product with all but its pointers."""
-    problem, x, ids = plan.problem, layouts.get("x"), layouts.get("ids")
-    numbers = {name: getattr(problem, name) for name in ("rows", "columns", "tokens", "experts")} | dict(plan.members)
-    numbers["type"], numbers["activation"] = (
-        TYPE.values.index(dtype),
-        ACTIVATION.values.index(problem.activation or "ungated"),
+def is_readable(name: str, layout: Layout) -> bool:
+    """Whether the kernels can use an operand where it lies."""
+    axes = OPERANDS[name].axes
+    if axes in (Axes.X, Axes.COLUMNS):
+        stride = _token_stride(layout)
+        return stride is not None and stride % 16 == 0 == layout.phase
+    if axes is Axes.Y:
+        stride = _token_stride(layout)
+        return stride is not None and stride % layout.item_bytes == 0 and abs(stride) < 1 << 30
+    return _is_contiguous(layout)
+
+
+def _has_rows(name: str) -> bool:
+    return OPERANDS[name].axes in (Axes.ROWS, Axes.Y)
+
+
+def _product(
+    plan: Plan, index: int, first_row: int, layouts: Mapping[str, Layout], members: Mapping[str, float]
+) -> Any:
+    """One segment's struct, with all but its pointers."""
+    problem, x, rows = plan.problem, layouts.get("x"), plan.problem.segments[index].rows
+    own_type = TYPE.values.index(layouts["x" if x else "y"].dtype)
+    numbers: dict[str, Any] = {name: getattr(problem, name) for name in ("columns", "tokens", "experts", "top_k")}
+    numbers |= {"rows": rows, "type": own_type, "is_ragged": False, **plan.members[index], **members}
+    numbers["activation"] = ACTIVATION.values.index(problem.activation or "ungated")
+    for name, layout in layouts.items():
+        if OPERANDS[name].has_own_type:
+            numbers[f"{name}_type"] = TYPE.values.index(layout.dtype) ^ own_type
+        if OPERANDS[name].axes is Axes.Y:
+            stride = (_token_stride(layout) or 0) // layout.item_bytes
+            numbers[f"{name}_gap"] = stride - rows
+            numbers["is_ragged"] |= bool(stride % 4 or (layout.phase // layout.item_bytes + first_row) % 4)
+    numbers["is_plain"] = (
+        set(layouts) <= _PLAIN and not problem.activation and not numbers["is_ragged"] and rows % 4 == 0
     )
-    numbers["is_plain"] = set(layouts) == {"x"} and not problem.gated and problem.rows % 4 == 0
-    if ids:
+    if ids := layouts.get("ids"):
         numbers["id_bytes"] = ids.item_bytes
     if x:
-        stride = _token_stride(x)
-        numbers["x_stride"] = problem.columns * x.item_bytes if stride is None else stride
-        numbers["sharing"] = problem.tokens // math.prod(x.shape[:-1])
+        numbers["x_stride"], numbers["sharing"] = _token_stride(x), problem.tokens // math.prod(x.shape[:-1])
     return PRODUCT(**{name: divisor(number) if name in _DIVISORS else number for name, number in numbers.items()})
 
 
@@ -81,13 +125,13 @@ def _is_contiguous(layout: Layout) -> bool:
     return _even_stride(layout.shape, layout.strides) == wanted and layout.phase % layout.item_bytes == 0
 
 
-def _token_stride(x: Layout) -> int | None:
-    """The bytes from one token to the next, if each is contiguous and aligned to 16 and they are evenly spaced."""
-    stride = _even_stride(x.shape[:-1], x.strides[:-1])
-    return None if stride is None or stride % 16 or x.phase or x.strides[-1] != x.item_bytes else stride
+def _token_stride(layout: Layout) -> int | None:
+    """The bytes from one token to the next, if each is contiguous and they are evenly spaced."""
+    is_contiguous = _is_contiguous(layout._replace(shape=layout.shape[-1:], strides=layout.strides[-1:]))
+    return _even_stride(layout.shape[:-1], layout.strides[:-1]) if is_contiguous else None
 
 
-def _gather(device: Device, source: int, layout: Layout, target: int, stream: int) -> None:
+def copy_contiguous(device: Device, source: int, layout: Layout, target: int, stream: int) -> None:
     axes = [(length, step) for length, step in zip(layout.shape, layout.strides, strict=True) if length > 1] or [(1, 0)]
     if len(axes) > MAX_DIMENSIONS:
         raise Error(f"an array that is not contiguous can have {MAX_DIMENSIONS} dimensions, not {len(axes)}")

@@ -16,6 +16,17 @@ def round_up(a: int, multiple: int) -> int:
     return divide_up(a, multiple) * multiple
 
 
+class Segment(NamedTuple):
+    """One of the matrices whose results stand side by side."""
+
+    format: Format
+    rows: int
+
+    @property
+    def strips(self) -> int:
+        return divide_up(self.rows, TILE_ROWS)
+
+
 class Problem(NamedTuple):
     """A product, without its data. With experts, each (token, id) pair counts as a token."""
 
@@ -26,15 +37,23 @@ class Problem(NamedTuple):
     experts: int = 0
     activation: str | None = None  # of the gate, if there is one
     invariant: bool = False  # whether a token must get the same bits whatever the number of tokens
+    beside: tuple[Segment, ...] = ()  # further matrices, which multiply the same tokens
+    operands: frozenset[str] = frozenset()  # the names of the optional ones that are present
+    top_k: int = 1  # the experts of a token
+
+    @property
+    def segments(self) -> tuple[Segment, ...]:
+        return Segment(self.format, self.rows), *self.beside
 
     @property
     def gated(self) -> bool:
-        return self.activation is not None
+        """Whether the product computes a gate's sums as well as its own."""
+        return self.activation is not None and "gate_sums" not in self.operands
 
     @property
     def strips(self) -> int:
-        """The runs of 16 rows."""
-        return divide_up(self.rows, TILE_ROWS)
+        """The runs of 16 rows, in all segments."""
+        return sum(segment.strips for segment in self.segments)
 
     @property
     def all_strips(self) -> int:
@@ -58,5 +77,5 @@ class Plan:
     problem: Problem
     launches: tuple[Any, ...]  # only the back end that planned them reads these
     int8: bool  # whether the tokens are rounded to int8, or to f16
-    members: Mapping[str, int]  # those of the struct Product that the planner decides
+    members: tuple[Mapping[str, int], ...]  # of each segment's struct Product, those that the planner decides
     scratch_bytes: int = 0

@@ -15,7 +15,7 @@ from qgen.codegen.language.expressions import Array
 from qgen.codegen.lowering.decoder import Decoder
 from qgen.codegen.lowering.repack import ByteMap, repack_for
 from qgen.codegen.lowering.tile import TILE_COLUMNS, TILE_ROWS
-from qgen.runtime.arrays import NumPy, type_name
+from qgen.runtime.arrays import Layout, type_name
 from qgen.runtime.device import Buffer
 from qgen.runtime.devices import open_device
 from qgen.runtime.launcher import Launcher
@@ -103,7 +103,7 @@ class Weights:
             raise Error(f"{self} take {self._layout.size} bytes, not {buffer.size}")
         with self.device:
             self.buffer = buffer or self.device.allocate(self._layout.size)
-        self.matrix = self._matrix(0)
+        self.matrix, self.description = self._matrix(0), (format, shape)
 
     def _matrix(self, index: int) -> Any:
         """The struct Matrix, from one matrix of a stack on."""
@@ -151,9 +151,10 @@ class Weights:
         values = np.empty((self._layout.matrices, self.rows, self.columns), type_name(dtype))
         plan = self.device.plan_look_up(Problem(self.format, self.rows, self.columns, tokens=self.rows))
         with self.device:
-            launcher, out = Launcher(self.device, plan, values.dtype.name, {}), self.device.allocate(values[0].nbytes)
+            launcher = Launcher(self.device, plan, {"y": Layout.contiguous(values[0].shape, values.dtype.name)})
+            out = self.device.allocate(values[0].nbytes)
             for index, matrix in enumerate(values):
-                launcher(self._matrix(index), self.matrix, (), out.pointer, 0, NumPy())
+                launcher.run([self._matrix(index)], self.matrix, [out.pointer], scratch=0, stream=0)
                 self.device.download(out.pointer, matrix)
         return values.reshape(self.shape)
 

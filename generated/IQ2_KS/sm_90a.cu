@@ -21,7 +21,7 @@ QGEN_KERNEL(qgen_IQ2_KS_mmvq_tokens1_strips1_lane2_regs128, qgen::Product, QGEN_
     using namespace qgen;
     using format_IQ2_KS::Decoder;
     static_assert(LaneRing<Decoder, 1, 2>::BYTES == 2272);
-    static_assert(GroupColumns<Decoder, 1, 1>::SHARED_BYTES_A_BLOCK == 288);
+    static_assert(GroupColumns<Decoder, 1, 1>::SHARED_BYTES_A_BLOCK == 304);
     mmvq<Decoder, GroupColumns<Decoder, 1, 1>, LaneRing<Decoder, 1, 2>>(arguments);
 }
 

@@ -21,7 +21,7 @@ QGEN_KERNEL(qgen_IQ4_K_mmvq_tokens1_strips1_lane2_regs128, qgen::Product, QGEN_R
     using namespace qgen;
     using format_IQ4_K::Decoder;
     static_assert(LaneRing<Decoder, 1, 2>::BYTES == 4608);
-    static_assert(GroupColumns<Decoder, 1, 1>::SHARED_BYTES_A_BLOCK == 320);
+    static_assert(GroupColumns<Decoder, 1, 1>::SHARED_BYTES_A_BLOCK == 336);
     mmvq<Decoder, GroupColumns<Decoder, 1, 1>, LaneRing<Decoder, 1, 2>>(arguments);
 }
 

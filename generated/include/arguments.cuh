@@ -17,46 +17,69 @@ struct Matrix {
 };
 
 // Every kernel of one product gets the same struct. With experts, each (token, id) pair counts as a token.
+// Zeros are the defaults: NAME_type is XORed with `type`, and NAME_gap counts the unused values after each token.
 struct Product {
     Matrix weights;
     Matrix gate;
     const uint8_t *x;  // [tokens / sharing][columns], each aligned to 16 bytes
     const uint8_t *ids;  // [tokens]: each token's expert, or its row in a look-up
+    const uint8_t *norm;  // [columns], aligned to 16 bytes: the gains of an RMS norm of x
+    int norm_type;
     const uint8_t *bias;  // [experts][rows]
+    int bias_type;
     const uint8_t *gate_bias;  // [experts][rows]
+    int gate_bias_type;
+    const uint8_t *gate_sums;  // like y: the gate's result, if another product has computed it
+    int gate_sums_type;
+    int gate_sums_gap;
+    const uint8_t *mix;  // [tokens]: y is the sum of each `top_k` neighbouring tokens' results, times these
+    int mix_type;
+    const uint8_t *residual;  // like y, which it may be: added last
+    int residual_type;
+    int residual_gap;
     uint8_t *y;  // [tokens][rows]
+    int y_type;
+    int y_gap;
     uint8_t *scratch;  // starts with the tokens as the kernel wants them
     int64_t x_stride;  // bytes
     int64_t token_scales_at;  // in scratch: what undoes each token's scaling to f16
     int64_t partials_at;  // in scratch: [splits][tokens][16 * all_strips()]
     int64_t routes_at;  // in scratch, or 0: the tokens sorted by expert (token_tiles.cuh)
+    int64_t unmixed_at;  // in scratch, or 0: [tokens][16 * strips()], until mix.cuh adds them up
     int rows;
     int columns;
     int tokens;
     int experts;
-    Type type;  // of x, y and the biases
+    int top_k;
+    Type type;  // of x
+    float eps;  // of the norm
     Activation activation;
     int id_bytes;
     Divisor sharing;  // neighbouring tokens that have the same input
     Divisor splits;  // the panels are cut into so many runs, each summed by a warp or a thread block
     Divisor shares;  // thread blocks for each tile of tokens
+    Divisor expert_splits;  // mixed MMVQ: `splits` over `top_k`
     Divisor teams;  // MMVQ: a thread block's warps, over `splits`
     int tile_tokens;  // a thread block multiplies one tile of tokens
     int token_tiles;
     int stages;  // Hopper's MMQ: the pieces of a tile that fit in shared memory
     int late;  // MMVQ: whether the next kernel must wait until this one has nearly ended
-    int is_plain;  // whether x is the only operand, there is no gate, and y takes aligned stores
+    int ids_are_settled;  // mixed MMVQ: whether the ids were complete before this kernel could start
+    int first_place;  // of its thread blocks, in a launch of several products (segments.cuh)
+    int is_ragged;  // whether y, or an operand like it, has a token that is not aligned to 4 values
+    int is_plain;  // whether y is the sums and at most a residual, and takes aligned stores
 
     // A strip is 16 rows, a panel is 256 columns, and a tile is where the two cross.
     QGEN_DEVICE int strips() const { return uint32_t(rows + TILE_ROWS - 1) / TILE_ROWS; }
     QGEN_DEVICE int panels() const { return uint32_t(columns + TILE_COLUMNS - 1) / TILE_COLUMNS; }
 
     // A gated product is computed as one matrix whose strips come from `weights` and `gate` in turn.
-    QGEN_DEVICE int gated() const { return activation != UNGATED; }
+    QGEN_DEVICE int gated() const { return activation != UNGATED && !gate_sums; }
     QGEN_DEVICE int all_strips() const { return strips() << gated(); }
     QGEN_DEVICE const Matrix &matrix_of(int strip) const { return strip & gated() ? gate : weights; }
     QGEN_DEVICE uint32_t index_of(int expert, int strip) const { return expert * strips() + (strip >> gated()); }
 
+    QGEN_DEVICE Type type_of(int own_type) const { return Type(type ^ own_type); }
     template <class T> QGEN_DEVICE T *in_scratch(int64_t at) const { return reinterpret_cast<T *>(scratch + at); }
 };
 
@@ -118,7 +141,7 @@ struct Span {
 };
 
 static_assert(sizeof(Divisor) == 8);
-static_assert(sizeof(Product) == 192);
+static_assert(sizeof(Product) == 320);
 static_assert(sizeof(MapPlace) == 8);
 static_assert(sizeof(MapOutput) == 24);
 static_assert(sizeof(MapTerm) == 20);

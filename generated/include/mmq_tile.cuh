@@ -41,30 +41,20 @@ template <int TOKENS, int STRIPS> struct OutputTile {
 
     // Writes the staged tile in whole lines: to y, or to this split's partial sums.
     QGEN_DEVICE void write(const Product &p, const float *staged) const {
-        const int line = threadIdx.x / (ROWS / 4), at = threadIdx.x % (ROWS / 4) * 4, lines = blockDim.x / (ROWS / 4);
-        const int strip = first_strip + at / TILE_ROWS;
+        const int paired = p.splits > 1 ? 0 : p.gated();  // whether a thread takes the gate's rows with its own
+        const int across = threadIdx.x % (ROWS / 4 >> paired) * 4, line = (threadIdx.x << paired) / (ROWS / 4);
+        const int lines = (blockDim.x << paired) / (ROWS / 4), strip = across / TILE_ROWS << paired;
+        const int at = TILE_ROWS * strip + across % TILE_ROWS;
         const auto sums = [&](int n, int matrix) {
             return *reinterpret_cast<const float4 *>(staged + n * PITCH + at + TILE_ROWS * matrix);
         };
-        if (strip >= p.all_strips()) return;
-        if (p.splits > 1) {
-            const int64_t all_rows = TILE_ROWS * p.all_strips();
-            float *to = p.in_scratch<float>(p.partials_at) + (int64_t(split) * p.tokens + tokens.first) * all_rows +
-                        TILE_ROWS * first_strip + at;
-            QGEN_IN_FOURS for (int n = line; n < tokens.count; n += lines)
-                *reinterpret_cast<float4 *>(to + n * all_rows) = sums(n, 0);
-            return;
-        }
-        if (strip & p.gated()) return;
-        const int row = TILE_ROWS * (strip >> p.gated()) + at % TILE_ROWS;
-        if (row >= p.rows) return;
-        if (p.is_plain) {  // the usual case, without a branch in the loop
-            QGEN_IN_FOURS for (int n = line; n < tokens.count; n += lines)
-                finish<true>(p, 0, tokens.first + n, row, [&](int matrix) { return sums(n, matrix); });
-            return;
-        }
-        QGEN_ROLLED for (int n = line; n < tokens.count; n += lines)
-            finish(p, tokens.expert, tokens.token(p, n), row, [&](int matrix) { return sums(n, matrix); });
+        if (first_strip + strip >= p.all_strips()) return;
+        if (p.splits == 1) return finish_tokens(p, tokens, line, lines, TILE_ROWS * (first_strip >> paired) + across, sums);
+        const int64_t all_rows = TILE_ROWS * p.all_strips();
+        float *to = p.in_scratch<float>(p.partials_at) + (int64_t(split) * p.tokens + tokens.first) * all_rows +
+                    TILE_ROWS * first_strip + at;
+        QGEN_IN_FOURS for (int n = line; n < tokens.count; n += lines)
+            *reinterpret_cast<float4 *>(to + n * all_rows) = sums(n, 0);
     }
 };
 

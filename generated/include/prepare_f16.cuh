@@ -4,27 +4,35 @@
 // A power of two brings the token into f16's range. The result is [token tile][64 columns][token][128 bytes, swizzled],
 // and each 32-group is permuted to the order in which lanes hold weights: chunk c has columns 8t + 2c and 8t + 2c + 1.
 #pragma once
+#include "norm.cuh"
 #include "row_gains.cuh"
 #include "token_tiles.cuh"
 
 namespace qgen {
 
-QGEN_DEVICE float peak_of(Type type, const EightValues &raw, float so_far) {
-    float v[8];
-    raw.convert(type, v);
-    QGEN_UNROLL for (int i = 0; i < 8; i++) so_far = larger_magnitude(so_far, v[i]);
-    return so_far;
-}
+// Eight values of a token, with their gains if it has a norm.
+template <bool HAS_NORM> struct Chunk : GainedValues {
+    QGEN_DEVICE void load(const Product &p, const uint8_t *token, int chunk) {
+        HAS_NORM ? GainedValues::load(p, token, 8 * chunk) : raw.load(p, token, 8 * chunk);
+    }
+    QGEN_DEVICE void convert(const Product &p, float (&v)[8]) const {
+        HAS_NORM ? GainedValues::convert(p, v) : raw.convert(p.type, v);
+    }
+};
+
 QGEN_DEVICE float peak_of_warp(float peak) {
     QGEN_UNROLL for (int mask = 1; mask < 32; mask *= 2) peak = larger_magnitude(peak, shuffle_xor(peak, mask));
     return peak;
 }
-QGEN_DEVICE float peak_of_threads(float peak) {
-    float *peaks = reinterpret_cast<float *>(shared_memory());
-    peak = peak_of_warp(peak);
-    if (lane_index() == 0) peaks[threadIdx.x / 32] = peak;
+
+// The largest magnitude and the sum of squares, over the thread block. Shared memory: a pair for each warp.
+template <bool HAS_NORM> QGEN_DEVICE float2 sizes_of_threads(float2 own) {
+    const auto of_warp = [](float2 v) { return float2{peak_of_warp(v.x), HAS_NORM ? sum_of_warp(v.y) : 0}; };
+    float2 *all = reinterpret_cast<float2 *>(shared_memory());
+    own = of_warp(own);
+    if (lane_index() == 0) all[threadIdx.x / 32] = own;
     sync_threads();
-    return peak_of_warp(lane_index() < warp_count() ? peaks[lane_index()] : 0);
+    return of_warp(lane_index() < warp_count() ? all[lane_index()] : float2{});
 }
 
 // Lanes `mask` apart swap: the lower one's `high` for the upper one's `low`.
@@ -35,9 +43,7 @@ QGEN_DEVICE void swap_across(uint32_t &low, uint32_t &high, int mask) {
 }
 
 // Lane t of a quad brings columns 8t to 8t + 7, and gets chunk t.
-QGEN_DEVICE uint4 to_chunk(Type type, const EightValues &raw, float gain) {
-    float v[8];
-    raw.convert(type, v);
+QGEN_DEVICE uint4 transposed(const float (&v)[8], float gain) {
     uint32_t pairs[4];
     QGEN_UNROLL for (int i = 0; i < 4; i++) pairs[i] = to_f16x2(v[2 * i] * gain, v[2 * i + 1] * gain);
     swap_across(pairs[0], pairs[1], 1), swap_across(pairs[2], pairs[3], 1);
@@ -45,38 +51,47 @@ QGEN_DEVICE uint4 to_chunk(Type type, const EightValues &raw, float gain) {
     return {pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 
-QGEN_DEVICE void prepare_f16(const Product &p) {
-    constexpr int KEPT = 4;  // chunks that stay in a thread's registers; the rest of a longer token is read twice
+// A norm's division by the RMS joins the token's scale.
+template <bool HAS_NORM> QGEN_DEVICE void prepare_f16(const Product &p) {
+    constexpr int KEPT = HAS_NORM ? 2 : 4;  // chunks that stay in a thread's registers; any others are read twice
     let_next_kernel_start();
     const int token = blockIdx.x, chunks = p.panels() * TILE_COLUMNS / 8;
     const uint8_t *input = input_of(p, token);
     for (int at = 128 * threadIdx.x; at < p.columns * type_bytes(p.type); at += 128 * blockDim.x)
         prefetch_to_l2(input + at);
+    if (HAS_NORM) prefetch_gains(p);
     wait_for_inputs();
 
-    EightValues kept[KEPT], extra;
-    QGEN_UNROLL for (int i = 0; i < KEPT; i++) kept[i].load(p, input, 8 * (threadIdx.x + i * blockDim.x));
+    Chunk<HAS_NORM> kept[KEPT];
+    QGEN_UNROLL for (int i = 0; i < KEPT; i++) kept[i].load(p, input, threadIdx.x + i * blockDim.x);
     const int place = place_of(p, token), line = place % p.tile_tokens;
     if (place < 0) return;
-    float peak = 0;
-    QGEN_UNROLL for (int i = 0; i < KEPT; i++) peak = peak_of(p.type, kept[i], peak);
-    QGEN_ROLLED for (int chunk = threadIdx.x + KEPT * blockDim.x; chunk < chunks; chunk += blockDim.x) {
-        extra.load(p, input, 8 * chunk);
-        peak = peak_of(p.type, extra, peak);
-    }
-    const float gain = gain_for(peak_of_threads(peak));
-    if (threadIdx.x == 0) p.in_scratch<float>(p.token_scales_at)[place] = inverse_of_power(gain);
+    const auto each_chunk = [&](auto visit) {
+        QGEN_UNROLL for (int i = 0; i < KEPT; i++)
+            if (const int chunk = threadIdx.x + i * blockDim.x; chunk < chunks) visit(chunk, kept[i]);
+        QGEN_ROLLED for (int chunk = threadIdx.x + KEPT * blockDim.x; chunk < chunks; chunk += blockDim.x) {
+            Chunk<HAS_NORM> values;
+            values.load(p, input, chunk);
+            visit(chunk, values);
+        }
+    };
+
+    float v[8];
+    float2 sizes = {};
+    each_chunk([&](int, const Chunk<HAS_NORM> &values) {
+        values.convert(p, v);
+        QGEN_UNROLL for (int i = 0; i < 8; i++) sizes.x = larger_magnitude(sizes.x, v[i]);
+        if (HAS_NORM) sizes.y += values.squares(p);
+    });
+    sizes = sizes_of_threads<HAS_NORM>(sizes);
+    const float gain = gain_for(sizes.x), norming = HAS_NORM ? inverse_rms(sizes.y, p.columns, p.eps) : 1;
+    if (threadIdx.x == 0) p.in_scratch<float>(p.token_scales_at)[place] = inverse_of_power(gain) * norming;
 
     uint4 *tile = p.in_scratch<uint4>(0) + int64_t(place - line) * chunks;
-    const auto store = [&](int chunk, const EightValues &raw) {
-        tile[(int64_t(chunk / 8) * p.tile_tokens + line) * 8 + (chunk ^ line) % 8] = to_chunk(p.type, raw, gain);
-    };
-    QGEN_UNROLL for (int i = 0; i < KEPT; i++)
-        if (const int chunk = threadIdx.x + i * blockDim.x; chunk < chunks) store(chunk, kept[i]);
-    QGEN_ROLLED for (int chunk = threadIdx.x + KEPT * blockDim.x; chunk < chunks; chunk += blockDim.x) {
-        extra.load(p, input, 8 * chunk);
-        store(chunk, extra);
-    }
+    each_chunk([&](int chunk, const Chunk<HAS_NORM> &values) {
+        values.convert(p, v);
+        tile[(int64_t(chunk / 8) * p.tile_tokens + line) * 8 + (chunk ^ line) % 8] = transposed(v, gain);
+    });
 }
 
 }  // namespace qgen

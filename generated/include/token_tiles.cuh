@@ -4,7 +4,7 @@
 // Prepared tokens stand in tiles of p.tile_tokens places. Without experts, token n has place n. With experts, route.cuh
 // gives each expert's tokens tiles of their own; or, if there are few, each token is a tile as it stands.
 #pragma once
-#include "values.cuh"
+#include "epilogue.cuh"
 
 namespace qgen {
 
@@ -24,15 +24,20 @@ QGEN_DEVICE int place_of(const Product &p, int token) {
     return p.routes_at ? int(load4(Routes(p).places + token)) : token;
 }
 
-// The result of a token that has no expert: zeros for the id -1, and NaN for any other. A warp writes it.
+// The result of a token that has no expert: zeros for the id -1, and NaN for any other.
+QGEN_DEVICE float unrouted_value(int64_t id) { return id == -1 ? 0 : not_a_number(); }
+
+// A warp writes it.
 QGEN_DEVICE void store_unrouted(const Product &p, int token, int64_t id) {
-    const float value = id == -1 ? 0 : not_a_number();
+    const float value = unrouted_value(id);
     QGEN_ROLLED for (int row = 4 * lane_index(); row < p.rows; row += 128)
-        store_four(p, token, row, {value, value, value, value});
+        deliver(p, token, row, {value, value, value, value});
 }
 
 struct TokenTile {
     int first, count, expert;
+
+    QGEN_DEVICE TokenTile(int first, int count, int expert) : first(first), count(count), expert(expert) {}
 
     // Ids are inputs, so a product with experts waits for those here, before it can fetch any weights.
     QGEN_DEVICE TokenTile(const Product &p, int index) : first(index * p.tile_tokens), expert(0) {

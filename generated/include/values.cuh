@@ -11,6 +11,7 @@ QGEN_DEVICE int type_bytes(Type type) { return type == FLOAT32 ? 4 : 2; }
 
 QGEN_DEVICE float4 as_floats(uint4 v) { return {as_float(v.x), as_float(v.y), as_float(v.z), as_float(v.w)}; }
 QGEN_DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+QGEN_DEVICE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 QGEN_DEVICE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
 
 QGEN_DEVICE float2 widen(Type type, uint32_t pair) {
@@ -35,16 +36,24 @@ QGEN_DEVICE float load_one(Type type, const uint8_t *values, int64_t index) {
     return type == FLOAT32 ? as_float(load4(values + 4 * index)) : widen(type, load2(values + 2 * index)).x;
 }
 
+QGEN_DEVICE void store_one(Type type, uint8_t *values, int64_t index, float value) {
+    if (type == FLOAT32)
+        reinterpret_cast<float *>(values)[index] = value;
+    else
+        reinterpret_cast<uint16_t *>(values)[index] = uint16_t(narrow(type, value, 0));
+}
+
 // Eight neighbouring activations, not yet converted: the load can then be issued long before they are needed.
 struct EightValues {
     uint4 first, second;
 
-    QGEN_DEVICE void load(const Product &p, const uint8_t *token, int column) {
-        const uint8_t *from = token + column * type_bytes(p.type);
+    QGEN_DEVICE void load(Type type, const uint8_t *values, int column, int columns) {
+        const uint8_t *from = values + column * type_bytes(type);
         first = second = {};  // past the last column, zeros cancel whatever pads the tile
-        if (column < p.columns) first = load16(from);
-        if (column < p.columns && p.type == FLOAT32) second = load16(from + 16);
+        if (column < columns) first = load16(from);
+        if (column < columns && type == FLOAT32) second = load16(from + 16);
     }
+    QGEN_DEVICE void load(const Product &p, const uint8_t *token, int column) { load(p.type, token, column, p.columns); }
 
     QGEN_DEVICE void convert(Type type, float (&values)[8]) const {
         const uint32_t words[] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
@@ -59,26 +68,29 @@ struct EightValues {
     }
 };
 
-QGEN_DEVICE void store_aligned_four(const Product &p, int64_t index, float4 v) {
-    if (p.type == FLOAT32)
-        *reinterpret_cast<float4 *>(p.y + 4 * index) = v;
-    else
-        *reinterpret_cast<uint2 *>(p.y + 2 * index) = {narrow(p.type, v.x, v.y), narrow(p.type, v.z, v.w)};
-}
+// Four neighbouring values, aligned to their size together and not yet converted.
+struct FourValues {
+    uint4 raw;
 
-// Writes four rows of a token's result, or as many as there are. `row` is a multiple of 4.
-QGEN_DEVICE void store_four(const Product &p, int64_t token, int row, float4 v) {
-    const int64_t index = token * p.rows + row;
-    if (row >= p.rows) return;
-    if (p.rows % 4 == 0) return store_aligned_four(p, index, v);
-    const float values[] = {v.x, v.y, v.z, v.w};
-    QGEN_UNROLL for (int i = 0; i < 4; i++) {
-        if (row + i >= p.rows) break;
-        if (p.type == FLOAT32)
-            reinterpret_cast<float *>(p.y)[index + i] = values[i];
-        else
-            reinterpret_cast<uint16_t *>(p.y)[index + i] = uint16_t(narrow(p.type, values[i], 0));
+    QGEN_DEVICE void load(Type type, const uint8_t *values, int64_t index) {
+        if (type == FLOAT32) {
+            raw = load16(values + 4 * index);
+        } else {
+            const uint2 pairs = load8(values + 2 * index);
+            raw.x = pairs.x, raw.y = pairs.y;
+        }
     }
+    QGEN_DEVICE float4 convert(Type type) const {
+        const float2 low = widen(type, raw.x), high = widen(type, raw.y);
+        return type == FLOAT32 ? as_floats(raw) : float4{low.x, low.y, high.x, high.y};
+    }
+};
+
+QGEN_DEVICE void store_aligned_four(Type type, uint8_t *values, int64_t index, float4 v) {
+    if (type == FLOAT32)
+        *reinterpret_cast<float4 *>(values + 4 * index) = v;
+    else
+        *reinterpret_cast<uint2 *>(values + 2 * index) = {narrow(type, v.x, v.y), narrow(type, v.z, v.w)};
 }
 
 }  // namespace qgen

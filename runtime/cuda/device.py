@@ -5,10 +5,11 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from ctypes import Structure, byref, c_void_p
+from ctypes import byref, c_void_p
 from functools import lru_cache
 from typing import Any, Self
 
+from qgen.codegen.arguments import PRODUCT
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
 from qgen.runtime.cuda import graphs
@@ -22,6 +23,7 @@ from qgen.runtime.device import Buffer
 _by_context: dict[tuple[int, str | None], "CudaDevice"] = {}
 _opening = threading.Lock()
 _CUDA_MAJOR = 13
+_PRODUCT_BYTES = PRODUCT.size
 _UPDATE = "update the driver, or install the compiler of the driver's own CUDA version"
 _FROM_A_NEWER_COMPILER = {f"CUDA_ERROR_{e}" for e in ("INVALID_IMAGE", "NO_BINARY_FOR_GPU", "UNSUPPORTED_PTX_VERSION")}
 
@@ -127,8 +129,8 @@ class CudaDevice(CudaBackend):
     def copy(self, target: int, source: int, size: int) -> None:
         check(cuda.cuMemcpyDtoD(target, source, size))
 
-    def fill(self, pointer: int, byte: int, size: int) -> None:
-        check(cuda.cuMemsetD8(pointer, byte, size))
+    def fill(self, pointer: int, byte: int, size: int, stream: int = 0) -> None:
+        check(cuda.cuMemsetD8Async(pointer, byte, size, stream))
 
     def synchronize(self, stream: int = 0) -> None:
         check(cuda.cuStreamSynchronize(stream))
@@ -146,10 +148,11 @@ class CudaDevice(CudaBackend):
             check(cuda.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))
         return c_void_p(int(function))
 
-    def launch(self, bound: Bound, arguments: Structure, stream: int) -> None:
-        parameters = byref(c_void_p(ctypes.addressof(arguments)))
-        for function, (_, grid, threads, shared_bytes, idle_bytes) in bound:
-            pointer, _owner = _configuration(grid, threads, shared_bytes + idle_bytes, stream, self._overlaps)
+    def launch(self, bound: Bound, arguments: Any, stream: int) -> None:
+        address = ctypes.addressof(arguments)
+        for function, (_, grid, threads, shared_bytes, idle_bytes, cluster, segment) in bound:
+            pointer, _owner = _configuration(grid, threads, shared_bytes + idle_bytes, cluster, stream, self._overlaps)
+            parameters = byref(c_void_p(address + segment * _PRODUCT_BYTES))
             if status := self._driver.cuLaunchKernelEx(pointer, function, parameters, None):
                 check((cuda.CUresult(status),))
 
@@ -162,7 +165,9 @@ class CudaDevice(CudaBackend):
 
 
 @lru_cache(maxsize=4096)
-def _configuration(grid: int, threads: int, shared_bytes: int, stream: int, overlaps: bool) -> tuple[c_void_p, object]:
+def _configuration(
+    grid: int, threads: int, shared_bytes: int, cluster: int, stream: int, overlaps: bool
+) -> tuple[c_void_p, object]:
     overlap = cuda.CUlaunchAttribute()
     overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = int(overlaps)
@@ -170,5 +175,8 @@ def _configuration(grid: int, threads: int, shared_bytes: int, stream: int, over
     configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = grid, 1, 1
     configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = threads, 1, 1
     configuration.sharedMemBytes, configuration.hStream = shared_bytes, stream
-    configuration.attrs, configuration.numAttrs = [overlap], 1
+    clusters = cuda.CUlaunchAttribute()
+    clusters.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    clusters.value.clusterDim.x, clusters.value.clusterDim.y, clusters.value.clusterDim.z = cluster, 1, 1
+    configuration.attrs, configuration.numAttrs = [overlap, clusters], 2 if cluster > 1 else 1
     return c_void_p(configuration.getPtr()), configuration

@@ -87,7 +87,7 @@ class Emulator(CudaBackend):
     def copy(self, target: int, source: int, size: int) -> None:
         ctypes.memmove(target, source, size)
 
-    def fill(self, pointer: int, byte: int, size: int) -> None:
+    def fill(self, pointer: int, byte: int, size: int, stream: int = 0) -> None:
         ctypes.memset(pointer, byte, size)
 
     def synchronize(self, stream: int = 0) -> None:
@@ -99,22 +99,23 @@ class Emulator(CudaBackend):
             library.write_bytes(binary)
             return ctypes.CDLL(str(library))[name]
 
-    def launch(self, bound: Bound, arguments: Structure, stream: int) -> None:
+    def launch(self, bound: Bound, arguments: Any, stream: int) -> None:
         for function, launch in bound:
             self._run_grid(function, launch, arguments)
 
-    def _run_grid(self, function: Any, launch: Launch, arguments: Structure) -> None:
+    def _run_grid(self, function: Any, launch: Launch, arguments: Any) -> None:
         shared_bytes = launch.shared_bytes + launch.idle_bytes
         if shared_bytes > self.gpu.shared_bytes or not 0 < launch.threads <= launch.kernel.threads:
             raise Error(f"no {self.gpu.arch} GPU could launch {launch}")
         with self._running:
             live = dict(self._memory)
-            awaited = list(launch.kernel.argument.awaited(arguments))
+            structs = arguments[launch.segment :] if isinstance(arguments, ctypes.Array) else [arguments]
+            awaited = [address for struct in structs for address in launch.kernel.argument.awaited(struct)]
             ends = [(buffer.pointer, buffer.pointer + buffer.size) for buffer in live]
             bounds = np.array(
                 [(begin, end, any(begin <= at < end for at in awaited)) for begin, end in ends], np.uint64
             )
-            pointers = (ctypes.addressof(arguments), *(a.ctypes.data for a in (self._stacks, self._shared, bounds)))
+            pointers = (ctypes.addressof(structs[0]), *(a.ctypes.data for a in (self._stacks, self._shared, bounds)))
             request = _Launch(*pointers, len(live), _STACK_BYTES, launch.grid, launch.threads, launch.shared_bytes)
             function(ctypes.byref(request))
             guards = [guard for memory in live.values() for guard in (memory[:_GUARD_BYTES], memory[-_GUARD_BYTES:])]

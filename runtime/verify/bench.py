@@ -79,12 +79,12 @@ class Workload:
         layouts = {"x": Layout.contiguous((self._tokens, 1, pool.shape[1]), pool.dtype.name)}
         if self._rotation.experts:
             layouts["ids"] = Layout.contiguous(ids.shape, "int32")
-        launcher = Launcher(self._device, plan, pool.dtype.name, layouts)
+        launcher = Launcher(self._device, plan, layouts | {"y": Layout.contiguous(self._result.shape, pool.dtype.name)})
 
         def launch(n: int, stream: int) -> None:
             x, y = self._x.pointer + n * self._tokens * pool.strides[0], self._y.pointer + n * self._result.nbytes
             operands = (x, self._ids_buffer.pointer + n * ids.nbytes)[: len(layouts)]
-            launcher(copies[n % len(copies)].matrix, copies[0].matrix, operands, y, stream, kind_of(pool))
+            launcher([copies[n % len(copies)].matrix], copies[0].matrix, [*operands, y], stream, kind_of(pool))
 
         return self._time(launch, rounds, lambda: self._check(plan))
 

@@ -3,7 +3,7 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_close, assert_same_bits, matrix
+from support import MY3, assert_close, assert_same_bits, format_from, matrix
 
 import qgen
 from qgen.codegen.cases import expert_ids, gaussian_tokens
@@ -50,6 +50,90 @@ def test_gate_up_and_biases_with_experts(tokens, any_device):
     assert_close(y, (qgen.matmul_experts(x, up, ids) + bias[ids]) * ACTIVATIONS["gelu"](logits), 1e-10)
 
 
+def normed(x, gains, eps=1e-5):
+    x = x.astype(float)
+    return x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + eps) * gains.astype(float)
+
+
+def gains_for(columns):
+    return 1 + gaussian_tokens(1, columns, seed=7)[0] / 4
+
+
+@pytest.mark.parametrize("columns", [288, 9504])
+@pytest.mark.parametrize("tokens", [1, 2, 5, 27])
+def test_a_norm_first(tokens, columns, any_device):
+    weights, values = matrix("Q4_1", 37, columns, any_device)
+    x = gaussian_tokens(tokens, columns) * np.float32(10) ** np.linspace(-3, 4, tokens, dtype=np.float32)[:, None]
+    gains = gains_for(columns).astype(ml_dtypes.bfloat16)
+    y, exact = qgen.matmul(x, weights, norm=gains, eps=1e-6), normed(x, gains, 1e-6) @ values.T
+    for token in range(tokens):
+        assert_close(y[token], exact[token], 5e-4)
+
+
+def test_a_normed_token_has_the_same_bits_in_any_small_batch(any_device):
+    weights = [matrix(name, 40, 5120, any_device)[0] for name in ("Q4_K", "Q6_K")]
+    x, gains = gaussian_tokens(16, 5120), gains_for(5120)
+    together = qgen.matmul(x, weights, norm=gains)
+    for tokens in (1, 2, 3, 8):
+        assert_same_bits(qgen.matmul(x[-tokens:], weights, norm=gains), together[-tokens:])
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(132, np.float32), (133, np.float32), (132, ml_dtypes.bfloat16)])
+@pytest.mark.parametrize("tokens", [1, 3, 16, 150])
+def test_a_residual_is_added_last_and_out_takes_the_result(tokens, rows, dtype, any_device):
+    weights, _ = matrix("Q4_0", rows, 2304 if tokens < 100 else 64, any_device)
+    x, h = gaussian_tokens(tokens, weights.columns).astype(np.float16), gaussian_tokens(tokens, rows, 8).astype(dtype)
+    for options in ({}, {"gate": weights, "bias": gaussian_tokens(1, rows)[0]}):
+        expected, out = (qgen.matmul(x.astype(np.float32), weights, **options) + h).astype(dtype), h.copy()
+        assert qgen.matmul(x, weights, residual=out, out=out, **options) is out
+        assert_same_bits(out, expected)
+
+
+@pytest.mark.parametrize("names", [("Q4_K", "Q4_K", "Q6_K"), ("Q2_K", "IQ2_XS", "Q4_K", "IQ4_KS")], ids="+".join)
+@pytest.mark.parametrize("tokens", [1, 7, 27])
+def test_several_matrices_in_one_launch(tokens, names, any_device):
+    sizes = zip(names, (132, 16, 37, 50), strict=False)
+    weights, values = zip(*(matrix(name, rows, 2304, any_device, seed=rows) for name, rows in sizes), strict=True)
+    x, gains, ends = gaussian_tokens(tokens, 2304), gains_for(2304), np.cumsum([len(part) for part in values])
+    bias, h = gaussian_tokens(1, ends[-1], 5)[0], gaussian_tokens(tokens, ends[-1], 6)
+    y = qgen.matmul(x, list(weights), norm=gains, bias=bias, residual=h) - bias - h
+    for part, own in zip(np.split(y, ends[:-1], axis=1), values, strict=True):
+        assert_close(part, normed(x, gains) @ own.T, 5e-4)
+
+
+def test_two_formats_of_one_name_in_one_launch(tmp_path, device):
+    formats = [format_from(text, tmp_path) for text in (MY3, MY3.replace("-63", "-99"))]
+    weights, values = zip(*(matrix(fmt, 48, 256, device) for fmt in formats), strict=True)
+    x = gaussian_tokens(8, 256)
+    assert_close(qgen.matmul(x, weights), x @ np.concatenate(values).T)
+
+
+@pytest.mark.parametrize("tokens", [1, 27])
+def test_a_gate_of_another_format(tokens, any_device):
+    (up, up_values), (gate, gate_values) = (matrix(name, 70, 256, any_device) for name in ("Q4_0", "Q8_0"))
+    x, bias = gaussian_tokens(tokens, 256) / np.float32(np.linalg.norm(gate_values[0])), gaussian_tokens(1, 70)[0]
+    exact = (x @ up_values.T) * ACTIVATIONS["silu"](x @ gate_values.T + bias)
+    assert_close(qgen.matmul(x, up, gate=gate, gate_bias=bias), exact, 3e-4)
+
+
+@pytest.mark.parametrize(("tokens", "top_k"), [(1, 2), (1, 8), (3, 3), (1, 20), (14, 4), (90, 3)])
+@pytest.mark.parametrize("has_bias", [False, True], ids=["bare", "biased"])
+def test_the_weighted_sum_of_experts(tokens, top_k, has_bias, any_device, monkeypatch):
+    weights, _ = matrix("IQ4_KS", 70, 768, any_device, experts=16)
+    x, ids = gaussian_tokens(tokens * top_k, 768).reshape(tokens, top_k, 768), expert_ids(tokens, top_k, 16)
+    mix, h, options = gaussian_tokens(tokens, top_k), gaussian_tokens(tokens, 70), {}
+    if has_bias:
+        options = {"bias": gaussian_tokens(16, 70), "norm": gains_for(768)}
+    ids[0, 0] = -1
+    exact = h + np.einsum("tk,tkr->tr", mix, qgen.matmul_experts(x, weights, ids, **options).astype(float))
+    assert_close(qgen.matmul_experts(x, weights, ids, mix=mix, residual=h, **options), exact, 1e-10)
+    monkeypatch.setattr(operations, "checked_ids", lambda ids, *_: ids)  # as for ids that are on the GPU
+    ids[0, 0] = 16
+    y = qgen.matmul_experts(x, weights, ids, mix=mix, residual=h, **options)
+    assert np.isnan(y[0]).all()
+    assert np.isfinite(y[1:]).all()
+
+
 @pytest.mark.parametrize("dtype", [np.float32, "float16", np.dtype(ml_dtypes.bfloat16)])
 def test_embedding(dtype, any_device):
     weights, values = matrix("IQ4_KS", 45, 512, any_device)
@@ -70,11 +154,23 @@ def test_bad_arguments_are_refused():
     weights, _ = matrix("Q4_0", 16, 256, "emulator")
     x, bias = np.zeros((2, 256), np.float32), np.zeros(16, np.float32)
     for options, cause in [
-        ({"bias": bias[:8]}, r"float32 \[16\], not float32 \[8\]"),
-        ({"bias": bias.astype(np.float16)}, "not float16"),
+        ({"bias": bias[:8]}, r"bfloat16 \[16\], not float32 \[8\]"),
+        ({"bias": bias.astype(np.float64)}, "not float64"),
         ({"gate_bias": bias}, "needs `gate`"),
-        ({"gate": matrix("Q4_K", 16, 256, "emulator")[0]}, "the same format"),
+        ({"gate": matrix("Q4_0", 32, 256, "emulator")[0]}, "the same shape"),
+        ({"norm": bias}, r"norm must be .* \[256\]"),
+        ({"norm": x[0], "eps": -1}, "eps must be a number from 0 on"),
+        ({"residual": bias}, r"residual must be .* \[2, 16\]"),
+        ({"out": x}, r"out must be .* \[2, 16\]"),
+        ({"out": np.broadcast_to(bias, (2, 16))}, "out cannot be written to"),
         ({"gate": weights, "activation": "relu"}, "unknown activation 'relu'"),
     ]:
         with pytest.raises(qgen.Error, match=cause):
             qgen.matmul(x, weights, **options)
+    for several, options, cause in [
+        ([], {}, "1 to 8 matrices, not 0"),
+        ([weights, matrix("Q4_0", 16, 32, "emulator")[0]], {}, "the same columns"),
+        ([weights, weights], {"gate": weights}, "one matrix beside its gate"),
+    ]:
+        with pytest.raises(qgen.Error, match=cause):
+            qgen.matmul(x, several, **options)

@@ -1,6 +1,7 @@
 """The kernels that can be instantiated. Each names a function template in templates/cuda, and its arguments."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from qgen.codegen import arguments
@@ -32,6 +33,7 @@ class Kernel:
     threads: int = 256  # at most
     registers: int = 0  # a cap for each thread; 0 leaves it to the compiler
     sizes: tuple[Size, ...] = ()
+    parts: tuple["Kernel", ...] = ()  # the kernels of a launch's segments, if it has several
 
     @property
     def symbol(self) -> str:
@@ -55,7 +57,7 @@ def rounded_panel(spec: Spec, *, tokens: int, strips: int) -> Size:
     """The shared memory for one panel of the tokens that MMVQ rounds itself: their levels, scales and any sums."""
     decoder = CUDA.lower(spec)
     floats = TILE_COLUMNS // decoder.group * (2 if decoder.offset else 1)
-    each = TILE_COLUMNS + _FLOAT_BYTES * floats
+    each = TILE_COLUMNS + _FLOAT_BYTES * floats + 16  # the last holds a sum of squares
     return Size(f"{_columns_type(tokens, strips)}::SHARED_BYTES_A_BLOCK", tokens * each * (tokens <= FUSED_TOKENS))
 
 
@@ -81,7 +83,9 @@ TO_TILES = Kernel("to_tiles", "repack.cuh", "repack<true>", argument=arguments.R
 TO_ROWS = Kernel("to_rows", "repack.cuh", "repack<false>", argument=arguments.REPACK)
 GATHER = Kernel("gather", "gather.cuh", "gather", argument=arguments.GATHER)
 READ_ONLY = Kernel("read_only", "read_only.cuh", "read_only", argument=arguments.SPAN, threads=1024)
-PREPARE_F16 = Kernel("prepare_f16", "prepare_f16.cuh", "prepare_f16", threads=512)
+PREPARE_F16 = Kernel("prepare_f16", "prepare_f16.cuh", "prepare_f16<false>", threads=512)
+PREPARE_NORMED_F16 = Kernel("prepare_normed_f16", "prepare_f16.cuh", "prepare_f16<true>", threads=512)
+MIX = Kernel("mix", "mix.cuh", "mix")
 ADD_SPLITS = Kernel("add_splits", "add_splits.cuh", "add_splits")
 ROUTE = Kernel("route", "route.cuh", "route", threads=1024)
 
@@ -89,6 +93,11 @@ ROUTE = Kernel("route", "route.cuh", "route", threads=1024)
 def prepare_int8(group: int) -> Kernel:
     name, function = f"prepare_int8_g{group}", f"prepare_int8<{group}>"
     return Kernel(name, "prepare_int8.cuh", function, registers=32, sizes=(PREPARED_PANEL,))
+
+
+def prepare_normed_int8(group: int) -> Kernel:
+    name, function = f"prepare_normed_int8_g{group}", f"prepare_normed_int8<{group}>"
+    return Kernel(name, "prepare_int8.cuh", function, threads=512, registers=64, sizes=(PREPARED_PANEL,))
 
 
 # ---- Kernels of one format
@@ -102,12 +111,15 @@ def dequantize(spec: Spec) -> Kernel:
     return Kernel("dequantize", "dequantize.cuh", "dequantize<Decoder>", spec)
 
 
-def mmvq(spec: Spec, *, tokens: int, strips: int, bulk: bool, depth: int, registers: int) -> Kernel:
+def mmvq(
+    spec: Spec, *, tokens: int, strips: int, bulk: bool, depth: int, registers: int, mixes: bool = False
+) -> Kernel:
     """It rounds exactly 1 or 2 tokens itself, or takes up to 4, 8 or 16 that are prepared."""
+    name = "mixed_mmvq" if mixes else "mmvq"
     return Kernel(
-        f"mmvq_tokens{tokens}_strips{strips}_{'bulk' if bulk else 'lane'}{depth}_regs{registers}",
-        "mmvq.cuh",
-        f"mmvq<Decoder, {_columns_type(tokens, strips)}, {_ring_type(strips, depth, bulk)}>",
+        f"{name}_tokens{tokens}_strips{strips}_{'bulk' if bulk else 'lane'}{depth}_regs{registers}",
+        f"{name}.cuh",
+        f"{name}<Decoder, {_columns_type(tokens, strips)}, {_ring_type(strips, depth, bulk)}>",
         spec,
         threads=1024,
         registers=registers,
@@ -137,3 +149,11 @@ def mmq_int8(spec: Spec, *, tokens: int, warps: int, strips: int, registers: int
         registers=registers,
         sizes=(ring(spec, strips=strips, depth=1), output_tile(tokens=tokens, strips=warps * strips), PREPARED_PANEL),
     )
+
+
+def segmented(parts: Sequence[Kernel]) -> Kernel:
+    """One kernel that runs the same function for several formats, each on its own thread blocks."""
+    if len(parts) == 1:
+        return parts[0]
+    first, formats = parts[0], "_".join(part.format.name for part in parts if part.format)
+    return replace(first, name=f"{formats}_{first.name}", format=None, sizes=(), parts=tuple(parts))

@@ -40,9 +40,9 @@ def _emulator_headers() -> dict[str, str]:
 
 
 @lru_cache(maxsize=256)
-def decoder_source(spec: Spec) -> str:
-    decoder = CUDA.lower(spec)
-    return render("cuda/decoder.cuh.j2", decoder=decoder, spell=Printer(decoder, CUDA), namespace=f"format_{spec.name}")
+def decoder_source(spec: Spec, namespace: str | None = None) -> str:
+    decoder, namespace = CUDA.lower(spec), namespace or f"format_{spec.name}"
+    return render("cuda/decoder.cuh.j2", decoder=decoder, spell=Printer(decoder, CUDA), namespace=namespace)
 
 
 def storage_source(spec: Spec) -> str:
@@ -55,8 +55,9 @@ def storage_source(spec: Spec) -> str:
 def kernels_source(kernels: Iterable[Kernel]) -> str:
     """The instantiations, of one format at most."""
     kernels = list(kernels)
-    decoders = ["decoder.cuh"] if any(kernel.format for kernel in kernels) else []
-    return render("cuda/kernels.cu.j2", kernels=kernels, headers=decoders + sorted({k.header for k in kernels}))
+    decoders = ["decoder.cuh"] if any(kernel.format or kernel.parts for kernel in kernels) else []
+    others = {kernel.header for kernel in kernels} | {"segments.cuh" for kernel in kernels if kernel.parts}
+    return render("cuda/kernels.cu.j2", kernels=kernels, headers=decoders + sorted(others))
 
 
 def whole_source(kernel: Kernel, *, emulated: bool = False) -> str:
@@ -64,6 +65,9 @@ def whole_source(kernel: Kernel, *, emulated: bool = False) -> str:
     unused = headers() | (_emulator_headers() if emulated else {})
     if kernel.format:
         unused["decoder.cuh"] = decoder_source(kernel.format)
+    elif kernel.parts:  # two formats may have one name, so each goes by the first segment that has it
+        firsts = {part.format: kernel.parts.index(part) for part in kernel.parts if part.format}
+        unused["decoder.cuh"] = "".join(decoder_source(spec, f"segment_{n}") for spec, n in firsts.items())
 
     def expand(text: str) -> str:
         return _INCLUDE.sub(lambda match: expand(unused.pop(match[1], "")), text.replace("#pragma once\n", ""))

@@ -11,3 +11,5 @@ class Launch(NamedTuple):
     threads: int = 256
     shared_bytes: int = 0  # that the kernel uses
     idle_bytes: int = 0  # of shared memory, which a GPU reserves as well, so that fewer thread blocks fit
+    cluster: int = 1  # the neighbouring thread blocks that reach each other's shared memory
+    segment: int = 0  # the first of the arguments that it takes, if those are an array

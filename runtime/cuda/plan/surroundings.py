@@ -6,7 +6,7 @@ from qgen.codegen.lowering.tile import TILE_COLUMNS, TILE_ROWS
 from qgen.codegen.targets.cuda import kernels
 from qgen.codegen.targets.cuda.target import CUDA
 from qgen.runtime.cuda.plan.launches import Launch
-from qgen.runtime.problem import Plan, divide_up, round_up
+from qgen.runtime.problem import Plan, Problem, divide_up, round_up
 
 
 class _Scratch:
@@ -21,27 +21,59 @@ class _Scratch:
         return start
 
 
-def surrounded(plan: Plan, *, has_partials: bool) -> Plan:
-    """Adds the kernels that sort the tokens by expert, round them, and add the partial sums of the splits."""
-    problem, members, scratch = plan.problem, dict(plan.members), _Scratch()
-    tiles = members["token_tiles"]
-    places = tiles * members["tile_tokens"]
-    if plan.int8:
-        kernel = kernels.prepare_int8(CUDA.lower(problem.format).group)
-        launches = [Launch(kernel, grid=divide_up(problem.tokens, 8) * problem.panels), *plan.launches]
-        scratch.take(divide_up(places, 8) * problem.panels * kernels.PREPARED_PANEL.bytes)
+def surrounded(plan: Plan, *, prepares: bool = True, has_partials: bool = False) -> Plan:
+    """Adds the kernels that sort the tokens by expert and round them, and that add up the splits and the experts.
+
+    A segment's `scratch` is where its tokens lie, counted from the start of the plan's.
+    Its other places count from that.
+    """
+    problem, members, scratch = plan.problem, [dict(segment) for segment in plan.members], _Scratch()
+    before, after, first = list[Launch](), list[Launch](), members[0]
+    places = first["token_tiles"] * first["tile_tokens"]
+    if not prepares:
+        scratch.take(1)  # a place of 0 would mean that there is none
+    elif plan.int8:
+        groups = _groups(problem)
+        for group in dict.fromkeys(groups):
+            before.append(_prepare_int8(problem, group)._replace(segment=groups.index(group)))
+            at = scratch.take(divide_up(places, 8) * problem.panels * kernels.PREPARED_PANEL.bytes)
+            for own in (own for own, own_group in zip(members, groups, strict=True) if own_group == group):
+                own["scratch"] = at
     else:
-        threads = min(kernels.PREPARE_F16.threads, round_up(8 * problem.panels, 32))  # each keeps 32 values
-        launches = [Launch(kernels.PREPARE_F16, problem.tokens, threads, shared_bytes=4 * 32), *plan.launches]
+        before.append(_prepare_f16(problem))
         scratch.take(2 * places * problem.panels * TILE_COLUMNS)
-        members["token_scales_at"] = scratch.take(4 * places)
-    if has_partials:
-        launches.append(
-            Launch(kernels.ADD_SPLITS, grid=divide_up(problem.tokens * problem.strips * TILE_ROWS, 4 * 256))
-        )
-        members["partials_at"] = scratch.take(4 * members["splits"] * problem.tokens * problem.all_strips * TILE_ROWS)
-    if problem.experts:
+        token_scales_at = scratch.take(4 * places)
+        members = [own | {"token_scales_at": token_scales_at} for own in members]
+    for index, (segment, own) in enumerate(zip(problem.segments, members, strict=True) if has_partials else ()):
+        sums = problem.tokens * segment.strips * TILE_ROWS
+        after.append(Launch(kernels.ADD_SPLITS, grid=divide_up(sums, 4 * 256), segment=index))
+        own["partials_at"] = scratch.take(4 * own["splits"] * sums << problem.gated) - own.get("scratch", 0)
+    if problem.experts and prepares:
         warps, counters = min(32, divide_up(max(problem.tokens, problem.experts), 32)), 2 * problem.experts + 1
-        launches.insert(0, Launch(kernels.ROUTE, 1 + divide_up(problem.tokens, warps), 32 * warps, 4 * counters))
-        members["routes_at"] = scratch.take(4 * (2 * tiles + places + problem.tokens))  # the struct Routes
-    return replace(plan, launches=tuple(launches), members=members, scratch_bytes=scratch.size)
+        before.insert(0, Launch(kernels.ROUTE, 1 + divide_up(problem.tokens, warps), 32 * warps, 4 * counters))
+        members[0]["routes_at"] = scratch.take(4 * (2 * first["token_tiles"] + places + problem.tokens))  # a Routes
+    if "mix" in problem.operands:
+        sums = problem.tokens * problem.strips * TILE_ROWS
+        after.append(Launch(kernels.MIX, grid=divide_up(sums // problem.top_k, 4 * 256)))
+        members[0]["unmixed_at"] = scratch.take(4 * sums)
+    return replace(plan, launches=(*before, *plan.launches, *after), members=tuple(members), scratch_bytes=scratch.size)
+
+
+def _groups(problem: Problem) -> list[int]:
+    """The size of the groups whose sums each segment's tokens need. Only an offset reads those, so most can share."""
+    decoders = [CUDA.lower(segment.format) for segment in problem.segments]
+    usual = next((decoder.group for decoder in decoders if decoder.offset), decoders[0].group)
+    return [decoder.group if decoder.offset else usual for decoder in decoders]
+
+
+def _prepare_int8(problem: Problem, group: int) -> Launch:
+    if "norm" not in problem.operands:
+        return Launch(kernels.prepare_int8(group), grid=divide_up(problem.tokens, 8) * problem.panels)
+    kernel = kernels.prepare_normed_int8(group)
+    return Launch(kernel, problem.tokens, min(kernel.threads, 32 * problem.panels), shared_bytes=4 * problem.panels)
+
+
+def _prepare_f16(problem: Problem) -> Launch:
+    kernel, kept = (kernels.PREPARE_NORMED_F16, 16) if "norm" in problem.operands else (kernels.PREPARE_F16, 32)
+    threads = min(kernel.threads, round_up(problem.panels * TILE_COLUMNS // kept, 32))  # each keeps so many values
+    return Launch(kernel, problem.tokens, threads, shared_bytes=8 * 32)

@@ -47,7 +47,7 @@ def _mmq_variants(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
     tilings: dict[tuple[int, ...], Variant] = {}
     for variant in ranked_mmq(gpu, problem):
         if plan := variant.plan(gpu, problem):
-            tilings.setdefault(tuple(plan.members[name] for name in ("tile_tokens", "splits", "shares")), variant)
+            tilings.setdefault(tuple(plan.members[0][name] for name in ("tile_tokens", "splits", "shares")), variant)
     for rank, variant in enumerate(islice(tilings.values(), 2 if gpu.has_wgmma else 8)):
         yield variant
         if isinstance(variant, HopperMmq) and rank == 0:

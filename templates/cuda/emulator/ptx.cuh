@@ -74,6 +74,7 @@ inline int signed_bytesum(uint32_t word, int sum) {
     return int(dot_bytes(word ^ 0x80808080, 0x01010101, sum - 4 * 128));
 }
 inline float reciprocal(float value) { return 1 / value; }
+inline float inverse_root(float value) { return 1 / __builtin_sqrtf(value); }
 inline float exponential(float value) { return __builtin_expf(value); }
 inline float error_function(float value) { return __builtin_erff(value); }
 inline float larger_magnitude(float a, float b) {
@@ -135,6 +136,7 @@ inline uint32_t load4(const void *from) { return checked_load<uint32_t>(from); }
 inline uint32_t load2(const void *from) { return checked_load<uint16_t>(from); }
 inline uint32_t load1(const void *from) { return checked_load<uint8_t>(from); }
 inline void prefetch_to_l2(const void *from) { emulator::buffer_of(from, 1); }
+inline void prefetch_to_l1(const void *from) { load1(from); }
 
 // A copy spoils its target at once and lands as late as it may, so a missing wait or sync gives wrong results.
 inline void start_copy16(void *shared, const void *global) {

@@ -55,6 +55,10 @@ QGEN_DEVICE float reciprocal(float value) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
     return value;
 }
+QGEN_DEVICE float inverse_root(float value) {
+    asm("rsqrt.approx.f32 %0, %0;" : "+f"(value));
+    return value;
+}
 QGEN_DEVICE float exponential(float value) { return expf(value); }
 QGEN_DEVICE float error_function(float value) { return erff(value); }
 QGEN_DEVICE float larger_magnitude(float a, float b) {  // a NaN wins: fmaxf would hide it
@@ -160,6 +164,7 @@ QGEN_DEVICE uint32_t load1(const void *from) {
 }
 // L2 is coherent, so this may come before wait_for_inputs().
 QGEN_DEVICE void prefetch_to_l2(const void *from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+QGEN_DEVICE void prefetch_to_l1(const void *from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
 
 #if __CUDA_ARCH__ >= 800
 // No L2 hint here: with one, ptxas 13.0 can emit an illegal instruction.

@@ -17,6 +17,11 @@ template <class T> QGEN_DEVICE T smaller(T a, T b) { return a < b ? a : b; }
 template <class T> QGEN_DEVICE T larger(T a, T b) { return a > b ? a : b; }
 QGEN_DEVICE int divide_up(int a, int b) { return (a + b - 1) / b; }
 
+template <class T> QGEN_DEVICE T sum_of_warp(T value) {
+    QGEN_UNROLL for (int mask = 1; mask < 32; mask *= 2) value += shuffle_xor(value, mask);
+    return value;
+}
+
 // A number with its reciprocal, which the host works out: a division would delay a kernel's first load.
 struct Divisor {
     int value;

@@ -3,6 +3,7 @@
 // are applied once a tile.
 #pragma once
 #include "int8.cuh"
+#include "norm.cuh"
 #include "token_tiles.cuh"
 
 namespace qgen {
@@ -15,6 +16,7 @@ template <class F, int TOKENS_, int STRIPS_> class GroupColumns {
     struct alignas(16) Panel {
         uint2 levels[32];
         float slots[1 + F::HAS_OFFSET][4][S::COUNT];  // [scales, then sums][owner][slot]
+        float squares;                                // for a norm
     };
 
   public:
@@ -27,24 +29,32 @@ template <class F, int TOKENS_, int STRIPS_> class GroupColumns {
         QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
             if (const int64_t at = 128 * thread_in_grid(); at < p.columns * type_bytes(p.type))
                 prefetch_to_l2(inputs[token] + at);
+        prefetch_gains(p);
     }
 
-    // Quantizes the tokens. Many loads are in flight at once, so that their latency is paid once.
+    // Quantizes the tokens.
     QGEN_DEVICE void start(const Product &p, int) {
+        if (p.norm)
+            quantize_normed(p);
+        else
+            quantize_panels(p, {warp_index(), p.panels()}, warp_count());
+        sync_threads();
+    }
+
+    // Takes every `step`th of the panels. Many loads are in flight at once, so that their latency is paid once.
+    QGEN_DEVICE void quantize_panels(const Product &p, Range panels, int step) {
         constexpr int IN_FLIGHT = (4 * STRIPS + TOKENS - 1) / TOKENS;
-        const int warps = warp_count();
-        QGEN_ROLLED for (int first = warp_index(); first < p.panels(); first += IN_FLIGHT * warps) {
+        QGEN_ROLLED for (int first = panels.begin; first < panels.end; first += IN_FLIGHT * step) {
             EightValues raw[IN_FLIGHT][TOKENS];
             QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++)
                 QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
-                    raw[i][token].load(p, inputs[token], TILE_COLUMNS * (first + i * warps) + 8 * lane_index());
+                    raw[i][token].load(p, inputs[token], TILE_COLUMNS * (first + i * step) + 8 * lane_index());
             QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-                if (first + i * warps >= p.panels()) break;
+                if (first + i * step >= panels.end) break;
                 QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
-                    store(x[(first + i * warps) * TOKENS + token], quantize(p.type, raw[i][token]));
+                    store(x[(first + i * step) * TOKENS + token], quantize(p.type, raw[i][token]));
             }
         }
-        sync_threads();
     }
 
     QGEN_DEVICE void clear() { results = {}; }
@@ -88,6 +98,19 @@ template <class F, int TOKENS_, int STRIPS_> class GroupColumns {
     QGEN_DEVICE float4 offsets(int strip, int) const { return results.offsets[strip]; }
 
   private:
+    QGEN_DEVICE void quantize_normed(const Product &p) {
+        const auto squares_of = [&](int token) {
+            return [=](int panel) -> float & { return x[panel * TOKENS + token].squares; };
+        };
+        NormedToken<1> tokens[TOKENS];
+        QGEN_UNROLL for (int token = 0; token < TOKENS; token++) tokens[token].load(p, inputs[token]);
+        QGEN_UNROLL for (int token = 0; token < TOKENS; token++) tokens[token].measure(p, squares_of(token));
+        sync_threads();
+        QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
+            tokens[token].apply(p, squares_of(token),
+                                [&](int panel, const float (&v)[8]) { store(x[panel * TOKENS + token], quantize(v)); });
+    }
+
     QGEN_STATIC void store(Panel &to, const Quantized &q) {
         const int owner = S::owner_of(quad_index(), S::own_part()), slot = S::slot_of(quad_index());
         const float sum = F::HAS_OFFSET ? group_sum<F::GROUP>(q) : 0;

@@ -28,66 +28,100 @@ QGEN_DEVICE void store_split(const Columns &columns, int strip, float2 row_facto
     }
 }
 
-template <int TOKENS>
-QGEN_DEVICE void add_own_splits(const Product &p, const TokenTile &tile, const float *results, Range strips) {
-    constexpr int QUARTERS = TOKENS * 4;  // of one strip's results
-    const int each = strips.size() * QUARTERS;
-    QGEN_ROLLED for (uint32_t i = threadIdx.x; i < each >> p.gated(); i += blockDim.x) {
-        const int strip = i / QUARTERS, n = i / 4 % TOKENS,
-                  row = TILE_ROWS * ((strips.begin >> p.gated()) + strip) + i % 4 * 4;
-        if (n >= tile.count) continue;
-        finish(p, tile.expert, tile.token(p, n), row, [&](int matrix) {
-            const float4 *from =
-                reinterpret_cast<const float4 *>(results) + ((strip << p.gated()) + matrix) * QUARTERS + i % QUARTERS;
-            float4 sum = {};
-            QGEN_IN_FOURS for (int split = 0; split < p.splits; split++) sum = sum + from[split * each];
-            return sum;
-        });
-    }
-}
+// What a warp and its thread block multiply. Strips count those of the gate too.
+struct MmvqWork {
+    int share, split, team;
+    Range block_strips, strips;
 
-// `place` is this thread block's among those of the product.
-template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Product &p, uint32_t place = blockIdx.x) {
+    QGEN_DEVICE MmvqWork(const Product &p, uint32_t place)
+        : share(p.shares.remainder(place)), split(p.splits.remainder(warp_index())), team(p.splits.quotient(warp_index())) {
+        const Range own = Range{0, p.strips()}.part(share, p.shares);
+        block_strips = {own.begin << p.gated(), own.end << p.gated()};
+        strips = block_strips.part(team, p.teams);
+    }
+};
+
+// Multiplies the warp's strips over its panels, and leaves the sums in `results`, times `factor`.
+template <class F, class Columns, class Ring>
+QGEN_DEVICE void multiply_strips(const Product &p, const MmvqWork &work, Range panels, int expert, Columns &columns,
+                                 Ring &ring, const uint32_t *table, float *results, float factor = 1) {
     constexpr int STRIPS = Columns::STRIPS, STRIP_RESULTS = TILE_ROWS * Columns::TOKENS;
-    if (!p.late) let_next_kernel_start();
-
-    const int share = p.shares.remainder(place), warp = warp_index(), split = p.splits.remainder(warp);
-    const Range own = Range{0, p.strips()}.part(share, p.shares),
-                all_strips = {own.begin << p.gated(), own.end << p.gated()};
-    const Range strips = all_strips.part(p.splits.quotient(warp), p.teams);
-    const Range panels = Range{0, p.panels()}.part(split, p.splits);
-    uint8_t *rings = shared_memory() + F::SHARED_TABLE_BYTES, *quantized = rings + warp_count() * Ring::BYTES;
-    float *results = reinterpret_cast<float *>(quantized + p.panels() * Columns::SHARED_BYTES_A_BLOCK);
-
-    const TokenTile tile(p, p.shares.quotient(place));
-    if (tile.count == 0) {
-        if (!p.routes_at && share == 0 && warp == 0) store_unrouted(p, tile.first, id_of(p, tile.first));
-        return;
-    }
-    Columns columns(p, tile, quantized);
-    Ring ring(rings + warp * Ring::BYTES, p, tile.expert, strips, panels);
-    const uint32_t *table = stage_table<F>(shared_memory());
-    if (F::SHARED_TABLE_BYTES) sync_threads();
-    wait_for_inputs();
-
-    columns.start(p, panels.begin);
+    const Range strips = work.strips;
     QGEN_ROLLED for (int first = strips.begin; first < strips.end; first += STRIPS) {
         float2 factors[STRIPS];
         QGEN_UNROLL for (int i = 0; i < STRIPS; i++)
-            factors[i] = row_factors<F>(p, tile.expert, smaller(first + i, strips.end - 1));
+            factors[i] = row_factors<F>(p, expert, smaller(first + i, strips.end - 1));
         columns.clear();
         QGEN_ROLLED for (int panel = panels.begin; panel < panels.end; panel++) {
             typename F::Tile tiles[STRIPS];
             ring.take(tiles);
             columns.multiply(tiles, table, panel, panel + 1 < panels.end ? panel + 1 : panels.begin);
         }
-        float *to = results + (split * all_strips.size() + first - all_strips.begin) * STRIP_RESULTS;
+        float *to = results + (work.split * work.block_strips.size() + first - work.block_strips.begin) * STRIP_RESULTS;
         QGEN_UNROLL for (int i = 0; i < STRIPS; i++)
-            store_split<F>(columns, i, factors[i], to + i * STRIP_RESULTS, first + i < strips.end);
+            store_split<F>(columns, i, {factors[i].x * factor, factors[i].y * factor}, to + i * STRIP_RESULTS,
+                           first + i < strips.end);
     }
+}
+
+// Calls `visit` for each four rows of a token that this thread finishes, with the token's place in the tile, the first
+// row, and the place of their sums among one split's results.
+template <int TOKENS, class Visit>
+QGEN_DEVICE void each_own_result(const Product &p, const TokenTile &tile, Range strips, Visit visit) {
+    constexpr int QUARTERS = TOKENS * 4;  // of one strip's results
+    QGEN_ROLLED for (uint32_t i = threadIdx.x; i < strips.size() * QUARTERS >> p.gated(); i += blockDim.x) {
+        const int strip = i / QUARTERS, n = i / 4 % TOKENS;
+        const int row = TILE_ROWS * ((strips.begin >> p.gated()) + strip) + i % 4 * 4;
+        if (n < tile.count && row < p.rows) visit(n, row, (strip << p.gated()) * QUARTERS + i % QUARTERS);
+    }
+}
+
+// The end of the kernel would otherwise wait for it.
+template <int TOKENS> QGEN_DEVICE void prefetch_residual(const Product &p, const TokenTile &tile, Range strips) {
+    if (!p.residual || p.routes_at || p.unmixed_at) return;
+    each_own_result<TOKENS>(p, tile, strips, [&](int n, int row, int) {
+        const int64_t index = index_in(p, p.residual_gap, tile.first + n, row);
+        prefetch_to_l1(p.residual + index * type_bytes(p.type_of(p.residual_type)));
+    });
+}
+
+template <int TOKENS>
+QGEN_DEVICE void add_own_splits(const Product &p, const TokenTile &tile, const float *results, Range strips) {
     let_next_kernel_start();
     sync_threads();
-    add_own_splits<Columns::TOKENS>(p, tile, results, all_strips);
+    each_own_result<TOKENS>(p, tile, strips, [&](int n, int row, int at) {
+        finish(p, tile.expert, tile.token(p, n), row, [&](int matrix) {
+            const float4 *from = reinterpret_cast<const float4 *>(results) + at + matrix * TOKENS * 4;
+            float4 sum = {};
+            QGEN_IN_FOURS for (int split = 0; split < p.splits; split++) sum = sum + from[split * strips.size() * TOKENS * 4];
+            return sum;
+        });
+    });
+}
+
+// `place` is this thread block's among those of the product.
+template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Product &p, uint32_t place = blockIdx.x) {
+    if (!p.late) let_next_kernel_start();
+    const MmvqWork work(p, place);
+    const Range panels = Range{0, p.panels()}.part(work.split, p.splits);
+    uint8_t *rings = shared_memory() + F::SHARED_TABLE_BYTES, *quantized = rings + warp_count() * Ring::BYTES;
+    float *results = reinterpret_cast<float *>(quantized + p.panels() * Columns::SHARED_BYTES_A_BLOCK);
+
+    const TokenTile tile(p, p.shares.quotient(place));
+    if (tile.count == 0) {
+        if (!p.routes_at && work.share == 0 && warp_index() == 0) store_unrouted(p, tile.first, id_of(p, tile.first));
+        return;
+    }
+    Columns columns(p, tile, quantized);
+    Ring ring(rings + warp_index() * Ring::BYTES, p, tile.expert, work.strips, panels);
+    const uint32_t *table = stage_table<F>(shared_memory());
+    if (F::SHARED_TABLE_BYTES) sync_threads();
+    wait_for_inputs();
+
+    columns.start(p, panels.begin);
+    prefetch_residual<Columns::TOKENS>(p, tile, work.block_strips);
+    multiply_strips<F>(p, work, panels, tile.expert, columns, ring, table, results);
+    add_own_splits<Columns::TOKENS>(p, tile, results, work.block_strips);
 }
 
 }  // namespace qgen

@@ -64,9 +64,7 @@ struct Quantized {
 };
 
 // A quad quantizes one 32-group, 8 values a lane. A NaN or an infinity ends up in the scale.
-QGEN_DEVICE Quantized quantize(Type type, const EightValues &raw) {
-    float v[8];
-    raw.convert(type, v);
+QGEN_DEVICE Quantized quantize(const float (&v)[8]) {
     float peak = 0;
     QGEN_UNROLL for (int i = 0; i < 8; i++) peak = larger_magnitude(peak, v[i]);
     peak = larger_magnitude(peak, shuffle_xor(peak, 1));
@@ -77,6 +75,11 @@ QGEN_DEVICE Quantized quantize(Type type, const EightValues &raw) {
     uint32_t rounded[8];
     QGEN_UNROLL for (int i = 0; i < 8; i++) rounded[i] = as_bits(multiply_add(v[i], inverse, MAGIC));
     return {{low_bytes(rounded), low_bytes(rounded + 4)}, peak == 0 ? 0 : scale};
+}
+QGEN_DEVICE Quantized quantize(Type type, const EightValues &raw) {
+    float v[8];
+    raw.convert(type, v);
+    return quantize(v);
 }
 
 // The sum of the quantized activations under this lane's scale group.

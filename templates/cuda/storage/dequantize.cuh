@@ -43,7 +43,8 @@ template <class F> QGEN_DEVICE void dequantize(const Product &p) {
         if (token >= p.tokens || column >= p.columns) continue;
         QGEN_UNROLL for (int i = 0; i < 2; i++) {
             const auto weight = [&](int byte) { return weight_of<F>(i ? levels.y : levels.x, byte, scale, offset); };
-            store_aligned_four(p, token * p.columns + column + 4 * i, {weight(0), weight(1), weight(2), weight(3)});
+            store_aligned_four(p.type, p.y, token * p.columns + column + 4 * i,
+                               {weight(0), weight(1), weight(2), weight(3)});
         }
     }
 }

@@ -33,7 +33,7 @@ def test_the_other_kernels_compile_for_each_architecture(arch):
 def test_every_plan_fits_its_gpu(fmt):
     sizes = product((1, 4096, 250000), (256, 2560, 53248), (1, 2, 3, 8, 16, 17, 512), (0, 8), (None, "silu"))
     for size, gpu, invariant in product(sizes, TYPICAL.values(), (False, True)):
-        for kernel, grid, threads, shared, idle in plan_for(gpu, Problem(fmt, *size, invariant)).launches:
+        for kernel, grid, threads, shared, idle, *_ in plan_for(gpu, Problem(fmt, *size, invariant)).launches:
             assert shared + idle <= gpu.shared_bytes
             assert 0 < grid < 1 << 31
             assert threads <= kernel.threads

@@ -152,6 +152,20 @@ def test_inputs_that_torch_negates_lazily(torch, square, tokens):
     assert torch.equal(qgen.matmul(x, square, bias=bias), qgen.matmul(x + 0, square, bias=bias + 0))
 
 
+@pytest.mark.parametrize("tokens", [1, 6, 40])
+def test_out_may_be_a_slice_or_any_of_the_inputs(torch, square, tokens):
+    x, wide = torch.randn(tokens, 4096).cuda(), torch.zeros(tokens, 4200).cuda()
+    expected = qgen.matmul(x, square) + x
+    for first in (8, 3):
+        qgen.matmul(x, square, residual=x, out=wide.zero_()[:, first : first + 4096])
+        assert torch.equal(wide, torch.nn.functional.pad(expected, (first, 104 - first)))
+    wide[:, :4096] = x
+    assert torch.equal(qgen.matmul(x, square, residual=wide[:, :4096], out=wide[:, 4:4100]), expected)
+    assert torch.equal(qgen.matmul(x, square, residual=x, out=x), expected)
+    with pytest.raises(qgen.Error, match="each token of out must be contiguous"):
+        qgen.matmul(x, square, out=torch.zeros(tokens, 4096, 2).cuda()[..., 0])
+
+
 def test_torchs_scratch_is_asked_of_the_weights_gpu(torch, monkeypatch):
     """The last GPU is not the current one, wherever there are several."""
     last = torch.cuda.device_count() - 1

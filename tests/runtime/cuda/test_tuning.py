@@ -53,11 +53,11 @@ def test_the_runtime_follows_its_gpus_table_and_otherwise_the_rules():
     def differs(gpu, shape):
         return plan_for(gpu, shape).launches != plan_by_rule(gpu, shape).launches
 
-    assert plan_for(GPU, Problem(FORMAT, 4096, 4096, 20)).members["splits"] == 3
+    assert plan_for(GPU, Problem(FORMAT, 4096, 4096, 20)).members[0]["splits"] == 3
     assert [n for n in (1, 2, 16, 17, 32, 33, 128) if differs(GPU, Problem(FORMAT, 4096, 4096, n))] == [1, 17, 32]
     assert not differs(GPU, Problem(FORMAT, 4096, 8192, 1))
     assert not differs(replace(GPU, name="RTX 4080"), Problem(FORMAT, 4096, 4096, 1))
-    assert plan_for(GPU, Problem(FORMAT, 4096, 4096, 20, invariant=True)).members["splits"] != 3
+    assert plan_for(GPU, Problem(FORMAT, 4096, 4096, 20, invariant=True)).members[0]["splits"] != 3
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,39 @@
+// MMVQ that also adds up a token's experts. A thread block owns a few strips of one token's result, and each of the
+// token's experts has an equal number of its splits, so adding the splits adds the experts.
+//
+// Shared memory is laid out as in mmvq.cuh, with a quantized input for each expert.
+#pragma once
+#include "mmvq.cuh"
+
+namespace qgen {
+
+template <class F, class Columns, class Ring> QGEN_DEVICE void mixed_mmvq(const Product &p) {
+    static_assert(Columns::TOKENS == 1);
+    if (!p.late) let_next_kernel_start();
+    const MmvqWork work(p, blockIdx.x);
+    const int token = p.shares.quotient(blockIdx.x), slot = p.expert_splits.quotient(work.split);
+    const int pair = token * p.top_k + slot, input_bytes = p.panels() * Columns::SHARED_BYTES_A_BLOCK;
+    const Range panels = Range{0, p.panels()}.part(p.expert_splits.remainder(work.split), p.expert_splits);
+    uint8_t *rings = shared_memory() + F::SHARED_TABLE_BYTES, *quantized = rings + warp_count() * Ring::BYTES;
+    float *results = reinterpret_cast<float *>(quantized + p.top_k * input_bytes);
+    const uint32_t *table = stage_table<F>(shared_memory());
+
+    // An id that names no expert reads the first, with no panels and a factor of 0 or NaN.
+    if (!p.ids_are_settled) wait_for_inputs();
+    const int64_t id = id_of(p, pair);
+    const bool exists = shuffle(int(names_expert(p, id)), 0);
+    const int expert = shuffle(exists ? int(id) : 0, 0);
+    Columns columns(p, TokenTile(pair, 1, expert), quantized + slot * input_bytes);
+    Ring ring(rings + warp_index() * Ring::BYTES, p, expert, exists ? work.strips : Range{}, panels);
+    wait_for_inputs();
+
+    const float factor = exists ? load_one(p.type_of(p.mix_type), p.mix, pair) : unrouted_value(id);
+    columns.quantize_panels(p, {panels.begin + work.team, panels.end}, p.teams);
+    sync_threads();
+    const TokenTile tile(token, 1, 0);
+    prefetch_residual<1>(p, tile, work.block_strips);
+    multiply_strips<F>(p, work, exists ? panels : Range{}, expert, columns, ring, table, results, factor);
+    add_own_splits<1>(p, tile, results, work.block_strips);
+}
+
+}  // namespace qgen

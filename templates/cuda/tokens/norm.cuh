@@ -1,0 +1,89 @@
+// The RMS norm that a product may apply to its tokens first.
+#pragma once
+#include "values.cuh"
+
+namespace qgen {
+
+QGEN_DEVICE float sum_of_squares(const float (&v)[8]) {
+    float sum = 0;
+    QGEN_UNROLL for (int i = 0; i < 8; i++) sum = multiply_add(v[i], v[i], sum);
+    return sum;
+}
+QGEN_DEVICE float inverse_rms(float squares, int count, float eps) {
+    return inverse_root(multiply_add(squares, reciprocal(float(count)), eps));
+}
+
+// The gains are weights as a rule, and so are seldom in the cache.
+QGEN_DEVICE void prefetch_gains(const Product &p) {
+    if (const int64_t at = 128 * thread_in_grid(); p.norm && at < p.columns * type_bytes(p.type_of(p.norm_type)))
+        prefetch_to_l2(p.norm + at);
+}
+
+// Eight activations with their gains.
+struct GainedValues {
+    EightValues raw, gains;
+
+    QGEN_DEVICE void load(const Product &p, const uint8_t *token, int column) {
+        raw.load(p, token, column), gains.load(p.type_of(p.norm_type), p.norm, column, p.columns);
+    }
+    QGEN_DEVICE float squares(const Product &p) const {
+        float v[8];
+        raw.convert(p.type, v);
+        return sum_of_squares(v);
+    }
+    QGEN_DEVICE void convert(const Product &p, float (&v)[8], float factor = 1) const {
+        float g[8];
+        raw.convert(p.type, v), gains.convert(p.type_of(p.norm_type), g);
+        QGEN_UNROLL for (int i = 0; i < 8; i++) v[i] = v[i] * factor * g[i];
+    }
+};
+
+// A thread block norms a token, with its warps taking the panels in turn. A warp's first KEPT panels stay in registers,
+// and any others are read twice. The squares are added in one order whatever the number of warps.
+// `squares(panel)` is a float in shared memory.
+template <int KEPT> class NormedToken {
+  public:
+    QGEN_DEVICE void load(const Product &p, const uint8_t *from) {
+        input = from;
+        QGEN_UNROLL for (int i = 0; i < KEPT; i++) kept[i].load(p, input, column_of(warp_index() + i * warp_count()));
+    }
+
+    // A sync_threads() must follow.
+    template <class Squares> QGEN_DEVICE void measure(const Product &p, Squares squares) const {
+        each_panel(p, [&](int panel, const GainedValues &values) {
+            const float sum = sum_of_warp(values.squares(p));
+            if (lane_index() == 0) squares(panel) = sum;
+        });
+    }
+
+    // Calls `use` with each of the warp's panels and this lane's values of it.
+    template <class Squares, class Use> QGEN_DEVICE void apply(const Product &p, Squares squares, Use use) const {
+        float sum = 0;
+        QGEN_ROLLED for (int panel = lane_index(); panel < p.panels(); panel += 32) sum += squares(panel);
+        const float factor = inverse_rms(sum_of_warp(sum), p.columns, p.eps);
+        each_panel(p, [&](int panel, const GainedValues &values) {
+            float v[8];
+            values.convert(p, v, factor);
+            use(panel, v);
+        });
+    }
+
+  private:
+    QGEN_STATIC int column_of(int panel) { return TILE_COLUMNS * panel + 8 * lane_index(); }
+
+    template <class Visit> QGEN_DEVICE void each_panel(const Product &p, Visit visit) const {
+        const int warp = warp_index(), warps = warp_count();
+        QGEN_UNROLL for (int i = 0; i < KEPT; i++)
+            if (warp + i * warps < p.panels()) visit(warp + i * warps, kept[i]);
+        QGEN_ROLLED for (int panel = warp + KEPT * warps; panel < p.panels(); panel += warps) {
+            GainedValues values;
+            values.load(p, input, column_of(panel));
+            visit(panel, values);
+        }
+    }
+
+    const uint8_t *input;
+    GainedValues kept[KEPT];
+};
+
+}  // namespace qgen
