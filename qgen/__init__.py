@@ -7,6 +7,7 @@ from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, format_names, load_format
 from qgen.gguf.file import GgufFile, Tensor, read_gguf
 from qgen.runtime.operations import embedding, matmul, matmul_experts
+from qgen.runtime.routing import choose_experts
 from qgen.runtime.weights import Weights
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "GgufFile",
     "Tensor",
     "Weights",
+    "choose_experts",
     "embedding",
     "format_names",
     "load_format",

@@ -29,10 +29,13 @@ class Layout(NamedTuple):
     item_bytes: int
     phase: int = 0  # the address, modulo 16
 
-    @classmethod
-    def contiguous(cls, shape: tuple[int, ...], dtype: str) -> "Layout":
+    @staticmethod
+    @lru_cache(maxsize=4096)
+    def contiguous(shape: tuple[int, ...], dtype: str) -> "Layout":
         item_bytes = np.dtype(dtype).itemsize
-        return cls(shape, tuple(item_bytes * math.prod(shape[n + 1 :]) for n in range(len(shape))), dtype, item_bytes)
+        return Layout(
+            shape, tuple(item_bytes * math.prod(shape[n + 1 :]) for n in range(len(shape))), dtype, item_bytes
+        )
 
     def extent(self, pointer: int) -> tuple[int, int]:
         """The first byte of an array that is not empty, and the one after its last."""

@@ -25,6 +25,7 @@ class Buffer:
 
     pointer: int
     size: int
+    owner: object = None  # another library's array, if that holds the memory
 
 
 class Device(AbstractContextManager[Any]):
@@ -67,15 +68,15 @@ class Device(AbstractContextManager[Any]):
     def owns(self, pointer: int) -> bool: ...
 
     @abstractmethod
-    def upload(self, pointer: int, array: Array) -> None:
-        """`array` is contiguous."""
+    def upload(self, pointer: int, array: Array, stream: int = 0) -> None:
+        """`array` is contiguous, and may be changed once this returns."""
 
     @abstractmethod
     def download(self, pointer: int, array: Array) -> None:
         """Fills the contiguous `array`, after the default stream's work."""
 
     @abstractmethod
-    def copy(self, target: int, source: int, size: int) -> None: ...
+    def copy(self, target: int, source: int, size: int, stream: int = 0) -> None: ...
 
     @abstractmethod
     def fill(self, pointer: int, byte: int, size: int, stream: int = 0) -> None: ...
@@ -122,6 +123,10 @@ class Device(AbstractContextManager[Any]):
     @abstractmethod
     def launch(self, bound: Any, arguments: Any, stream: int) -> None:
         """`arguments` is a struct, or an array of a Product for each segment."""
+
+    @abstractmethod
+    def choose_experts(self, arguments: Any, stream: int) -> None:
+        """Runs a Dense of codegen/step_arguments.py."""
 
     # ---- Timing
 

@@ -1,6 +1,5 @@
 """Products and look-ups on the user's arrays."""
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -14,7 +13,7 @@ from qgen.runtime.arrays import Kind, Layout, kind_of, type_name
 from qgen.runtime.device import Device
 from qgen.runtime.launcher import Launcher
 from qgen.runtime.problem import Problem
-from qgen.runtime.signatures import MAX_SEGMENTS, Signature, count_ids
+from qgen.runtime.signatures import MAX_SEGMENTS, Signature, check_eps, count_ids
 from qgen.runtime.weights import Weights
 
 ArrayT = TypeVar("ArrayT")
@@ -224,8 +223,7 @@ def _launcher(
     *named: tuple[str, Layout],
 ) -> tuple[Launcher | None, Layout]:
     """Returns the result's layout too, and no launcher if the result is empty."""
-    if not isinstance(eps, int | float | np.floating) or not 0 <= eps < math.inf:
-        raise Error(f"eps must be a number from 0 on, not {eps!r}")
+    check_eps(eps)
     problem, layouts = Signature(matrices, named, activation, bool(invariant)).checked()
     launcher = Launcher(device, device.plan(problem), layouts, overwritten, eps=eps) if problem.tokens else None
     return launcher, layouts["y"]

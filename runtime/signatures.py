@@ -1,6 +1,7 @@
 """Checks that a product's arrays fit its weights and each other, and states it as a `Problem`."""
 
 import math
+from numbers import Real
 from typing import NamedTuple
 
 from qgen.codegen.arguments import FLOAT_TYPES, OPERANDS, Axes
@@ -74,6 +75,11 @@ def check_floats(name: str, layout: Layout, shape: tuple[int, ...]) -> None:
     if layout.dtype not in FLOAT_TYPES or layout.shape != shape:
         wanted = f"float32, float16 or bfloat16 {list(shape)}"
         raise Error(f"{name} must be {wanted}, not {layout.dtype} {list(layout.shape)}")
+
+
+def check_eps(eps: object) -> None:
+    if not isinstance(eps, Real) or not 0 <= float(eps) < math.inf:
+        raise Error(f"eps must be a number from 0 on, not {eps!r}")
 
 
 def count(what: str, shape: tuple[int, ...]) -> int:

@@ -102,7 +102,7 @@ QGEN_DEVICE void add_own_splits(const Product &p, const TokenTile &tile, const f
 
 // `place` is this thread block's among those of the product.
 template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Product &p, uint32_t place = blockIdx.x) {
-    if (!p.late) let_next_kernel_start();
+    if (!p.late && !p.ids) let_next_kernel_start();
     const MmvqWork work(p, place);
     const Range panels = Range{0, p.panels()}.part(work.split, p.splits);
     uint8_t *rings = shared_memory() + F::SHARED_TABLE_BYTES, *quantized = rings + warp_count() * Ring::BYTES;
@@ -113,6 +113,7 @@ template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Produc
         if (!p.routes_at && work.share == 0 && warp_index() == 0) store_unrouted(p, tile.first, id_of(p, tile.first));
         return;
     }
+    if (!p.late && p.ids) let_next_kernel_start();  // the next kernel can rely on the ids from its start
     Columns columns(p, tile, quantized);
     Ring ring(rings + warp_index() * Ring::BYTES, p, tile.expert, work.strips, panels);
     const uint32_t *table = stage_table<F>(shared_memory());

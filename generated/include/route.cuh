@@ -14,11 +14,7 @@ QGEN_DEVICE void count_tiles(const Product &p, const int *counts, int *starts) {
     for (int first = 0; first <= p.experts; first += 32) {
         const int expert = first + lane_index(),
                   own = expert < p.experts ? divide_up(counts[expert], p.tile_tokens) : 0;
-        int sum = own;
-        QGEN_UNROLL for (int step = 1; step < 32; step *= 2) {
-            const int lower = shuffle(sum, (lane_index() - step) & 31);
-            if (lane_index() >= step) sum += lower;
-        }
+        const int sum = running_sum_of_warp(own);
         if (expert <= p.experts) starts[expert] = before + sum - own;
         before += shuffle(sum, 31);
     }

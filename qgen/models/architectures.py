@@ -32,6 +32,7 @@ class Architecture:
     rotary: str | None = None  # the path of the module that gives the angles, if positions rotate q and k
     gated_mlps: tuple[str, ...] = ()  # the paths in a layer of blocks with `gate_proj`, `up_proj` and `down_proj`
     experts: str | None = None  # the path in a layer of the module that holds the parts `EXPERT_ROLES`
+    is_llama_like: bool = False  # whether a layer computes what runtime/cuda/step/passes.py does with these parts
 
     interleaved: tuple[str, ...] = ()  # roles whose rows llama.cpp stores with the two halves of each head interleaved
     bias_flags: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # settings that say if roles have biases
@@ -125,6 +126,7 @@ _QWEN2 = Architecture(
     norm="rms",
     rotary="model.rotary_emb",
     gated_mlps=("mlp",),
+    is_llama_like=True,
 )
 _LLAMA = replace(  # Mistral's files have this architecture too
     _QWEN2,
@@ -195,6 +197,11 @@ _GPT2 = Architecture(
 )
 
 ARCHITECTURES = {family.name: family for family in (_LLAMA, _QWEN2, _QWEN3, _QWEN2_MOE, _QWEN3_MOE, _GPT2)}
+# transformers has classes of their own for Mistral's models, which `quantize_model` may be given.
+BY_MODEL_TYPE = {family.model_type: family for family in ARCHITECTURES.values()} | {
+    "mistral": _LLAMA,
+    "mixtral": replace(_LLAMA, layer_parts=_ATTENTION_PARTS | _EXPERT_PARTS, gated_mlps=(), experts="mlp.experts"),
+}
 
 
 def architecture_of(file: GgufFile) -> Architecture:

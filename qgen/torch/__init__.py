@@ -9,7 +9,7 @@ from qgen.codegen.errors import MissingExtra
 if not find_spec("torch") or not find_spec("transformers"):
     raise MissingExtra("this needs torch and transformers; install qgen with the extra [torch]")
 
-from qgen.torch import adapters, saving, sizes  # noqa: F401 (they wrap methods of transformers, diffusers and PEFT)
+from qgen.torch import adapters, generating, saving, sizes  # noqa: F401 (they wrap other libraries' methods)
 from qgen.torch.layers import Embedding, Experts, Linear
 from qgen.torch.packed import Packed
 from qgen.torch.swapping import quantize_model

@@ -1,7 +1,7 @@
 """What a GPU and the emulator share: they plan alike, and run the same kernels."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import Structure
 from typing import Any
@@ -13,10 +13,11 @@ from qgen.codegen.targets.cuda.kernels import Kernel
 from qgen.codegen.targets.cuda.target import CUDA
 from qgen.runtime.cuda.compilers import Compiler
 from qgen.runtime.cuda.gpus import Gpu
+from qgen.runtime.cuda.plan.dense import dense_launch
 from qgen.runtime.cuda.plan.launches import Launch
 from qgen.runtime.cuda.plan.rules import plan_for
 from qgen.runtime.cuda.plan.variants import look_up_plan
-from qgen.runtime.device import CORES, Device
+from qgen.runtime.device import CORES, Buffer, Device
 from qgen.runtime.problem import Plan, Problem, divide_up
 
 Bound = list[tuple[Any, Launch]]  # loaded kernels, and how to launch them
@@ -59,6 +60,9 @@ class CudaBackend(Device):
         launch = Launch(kernels.row_gains(format), grid=divide_up(arguments.rows, 2 * TILE_ROWS), threads=64)
         self.launch(self.bind_launches(launch), arguments, 0)
 
+    def choose_experts(self, arguments: Any, stream: int) -> None:
+        self.launch(self.bind_launches(dense_launch(self.gpu, arguments)), arguments, stream)
+
     def read_only(self, arguments: Structure, stream: int) -> None:
         launch = Launch(kernels.READ_ONLY, grid=2 * self.gpu.multiprocessors, threads=512)
         self.launch(self.bind_launches(launch), arguments, stream)
@@ -77,6 +81,27 @@ class CudaBackend(Device):
         binary = self.compiler.build(kernel, self.gpu.arch)
         with self:
             self._functions.setdefault(kernel, self._load(binary, kernel.symbol))
+
+    # ---- For the fused step
+
+    @abstractmethod
+    def allocate_on_host(self, size: int) -> Buffer:
+        """Memory that kernels can write and the host can read, at one address."""
+
+    @abstractmethod
+    def copy_rows(self, target: int, target_pitch: int, source: int, row_bytes: int, rows: int, stream: int) -> None:
+        """From rows that lie side by side to rows that lie further apart."""
+
+    @abstractmethod
+    def recorded(self, record: Callable[[int], None], on: int | None = None) -> Callable[[int], None]:
+        """A function that launches again, on any stream and at little cost, what `record` launches.
+
+        That is given the stream `on`, or else a new one.
+        """
+
+    @abstractmethod
+    def mark(self, stream: int) -> Callable[[], None]:
+        """A function that waits for the work that the stream has now."""
 
     @abstractmethod
     def _load(self, binary: bytes, name: str) -> Any: ...

@@ -103,6 +103,12 @@ class CudaDevice(CudaBackend):
         weakref.finalize(buffer, self._release, cuda.cuMemFree, pointer).atexit = False
         return buffer
 
+    def allocate_on_host(self, size: int) -> Buffer:
+        with allowed_in_capture():
+            buffer = Buffer(int(check(cuda.cuMemHostAlloc(size, cuda.CU_MEMHOSTALLOC_DEVICEMAP))), size)
+        weakref.finalize(buffer, self._release, cuda.cuMemFreeHost, buffer.pointer).atexit = False
+        return buffer
+
     def allocating(self) -> AbstractContextManager[None]:
         return allowed_in_capture()
 
@@ -120,14 +126,24 @@ class CudaDevice(CudaBackend):
         owner = check(cuda.cuPointerGetAttribute(cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT, pointer))
         return int(owner) == int(self.context)
 
-    def upload(self, pointer: int, array: Array) -> None:
-        check(cuda.cuMemcpyHtoD(pointer, array.ctypes.data, array.nbytes))
+    def upload(self, pointer: int, array: Array, stream: int = 0) -> None:
+        if stream:  # the driver stages pageable memory before it returns
+            check(cuda.cuMemcpyHtoDAsync(pointer, array.ctypes.data, array.nbytes, stream))
+        else:
+            check(cuda.cuMemcpyHtoD(pointer, array.ctypes.data, array.nbytes))
 
     def download(self, pointer: int, array: Array) -> None:
         check(cuda.cuMemcpyDtoH(array.ctypes.data, pointer, array.nbytes))
 
-    def copy(self, target: int, source: int, size: int) -> None:
-        check(cuda.cuMemcpyDtoD(target, source, size))
+    def copy(self, target: int, source: int, size: int, stream: int = 0) -> None:
+        check(cuda.cuMemcpyDtoDAsync(target, source, size, stream))
+
+    def copy_rows(self, target: int, target_pitch: int, source: int, row_bytes: int, rows: int, stream: int) -> None:
+        copy = cuda.CUDA_MEMCPY2D()
+        copy.srcMemoryType = copy.dstMemoryType = cuda.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        copy.srcDevice, copy.srcPitch, copy.dstDevice, copy.dstPitch = source, row_bytes, target, target_pitch
+        copy.WidthInBytes, copy.Height = row_bytes, rows
+        check(cuda.cuMemcpy2DAsync(copy, stream))
 
     def fill(self, pointer: int, byte: int, size: int, stream: int = 0) -> None:
         check(cuda.cuMemsetD8Async(pointer, byte, size, stream))
@@ -156,12 +172,32 @@ class CudaDevice(CudaBackend):
             if status := self._driver.cuLaunchKernelEx(pointer, function, parameters, None):
                 check((cuda.CUresult(status),))
 
+    def recorded(self, record: Callable[[int], None], on: int | None = None) -> Callable[[int], None]:
+        graph = graphs.captured(record, on)
+
+        def replay(stream: int) -> None:
+            check(cuda.cuGraphLaunch(graph, stream))
+
+        weakref.finalize(replay, self._release, cuda.cuGraphExecDestroy, graph).atexit = False
+        return replay
+
+    def mark(self, stream: int) -> Callable[[], None]:
+        event = check(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+        def wait() -> None:
+            check(cuda.cuEventSynchronize(event))
+
+        weakref.finalize(wait, cuda.cuEventDestroy, event).atexit = False
+        check(cuda.cuEventRecord(event, stream))
+        return wait
+
     def microseconds(self, record: Callable[[int], None], check: Callable[[], None], rounds: int) -> float:
-        with self, graphs.captured(record) as (replay, stream):
-            replay()
-            self.synchronize(stream)
+        with self:
+            replay = self.recorded(record)
+            replay(0)
+            self.synchronize()
             check()
-            return graphs.microseconds(replay, stream, rounds)
+            return graphs.microseconds(lambda: replay(0), 0, rounds)
 
 
 @lru_cache(maxsize=4096)

@@ -3,6 +3,7 @@
 import ctypes
 import tempfile
 import threading
+from collections.abc import Callable
 from ctypes import Structure, c_char, c_int, c_void_p
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,8 @@ class Emulator(CudaBackend):
 
     def __init__(self, arch: str) -> None:
         like = typical_gpu(arch)
-        super().__init__("emulator", Gpu("emulator", like.arch, _MULTIPROCESSORS, like.shared_bytes), HostCompiler())
+        gpu = Gpu("emulator", like.arch, _MULTIPROCESSORS, like.shared_bytes, is_emulated=True)
+        super().__init__("emulator", gpu, HostCompiler())
         self._memory: WeakKeyDictionary[Buffer, Array] = WeakKeyDictionary()
         self._lent: dict[int, Buffer] = {}
         self._stacks = _aligned(1024 * _STACK_BYTES)
@@ -78,13 +80,13 @@ class Emulator(CudaBackend):
     def owns(self, pointer: int) -> bool:
         return any(0 <= pointer - buffer.pointer < buffer.size for buffer in self._memory)
 
-    def upload(self, pointer: int, array: Array) -> None:
+    def upload(self, pointer: int, array: Array, stream: int = 0) -> None:
         self.copy(pointer, array.ctypes.data, array.nbytes)
 
     def download(self, pointer: int, array: Array) -> None:
         self.copy(array.ctypes.data, pointer, array.nbytes)
 
-    def copy(self, target: int, source: int, size: int) -> None:
+    def copy(self, target: int, source: int, size: int, stream: int = 0) -> None:
         ctypes.memmove(target, source, size)
 
     def fill(self, pointer: int, byte: int, size: int, stream: int = 0) -> None:
@@ -92,6 +94,19 @@ class Emulator(CudaBackend):
 
     def synchronize(self, stream: int = 0) -> None:
         pass
+
+    def allocate_on_host(self, size: int) -> Buffer:
+        return self.allocate(size)
+
+    def copy_rows(self, target: int, target_pitch: int, source: int, row_bytes: int, rows: int, stream: int) -> None:
+        for row in range(rows):
+            self.copy(target + row * target_pitch, source + row * row_bytes, row_bytes)
+
+    def recorded(self, record: Callable[[int], None], on: int | None = None) -> Callable[[int], None]:
+        return record
+
+    def mark(self, stream: int) -> Callable[[], None]:
+        return self.synchronize
 
     def _load(self, binary: bytes, name: str) -> Any:
         with tempfile.TemporaryDirectory() as folder:

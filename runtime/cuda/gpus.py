@@ -15,6 +15,7 @@ class Gpu:
     arch: str  # what kernels are compiled for: machine code ("sm_90a") or PTX ("compute_80")
     multiprocessors: int
     shared_bytes: int  # the most that one thread block can have
+    is_emulated: bool = False  # if so, kernels and their thread blocks run one after another
 
     @property
     def capability(self) -> int:
@@ -27,6 +28,10 @@ class Gpu:
     @property
     def has_dependent_launch(self) -> bool:
         return self.capability >= 90
+
+    @property
+    def has_clusters(self) -> bool:
+        return self.capability in (90, 100) and not self.is_emulated
 
     def shared_bytes_for(self, resident: int) -> int:
         """What each thread block can have if so many are to share a multiprocessor."""

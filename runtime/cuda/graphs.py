@@ -1,31 +1,29 @@
 """Captures launches in a CUDA graph, and times its replays."""
 
 import statistics
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
 
 from qgen.runtime.cuda.driver import check, cuda
 
 REPLAYS = 6
 
 
-@contextmanager
-def captured(record: Callable[[int], None]) -> Iterator[tuple[Callable[[], None], int]]:
-    """Gives a function that replays what `record` launches on the stream that it is given, and that stream."""
+def captured(record: Callable[[int], None], stream: Any = None) -> Any:
+    """An executable graph of what `record` launches on the stream that it is given. The caller must destroy it."""
     with ExitStack() as stack:
-        stream = check(cuda.cuStreamCreate(0))
-        stack.callback(cuda.cuStreamDestroy, stream)
-        check(cuda.cuStreamBeginCapture(stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
+        if stream is None:
+            stream = check(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            stack.callback(cuda.cuStreamDestroy, stream)
+        check(cuda.cuStreamBeginCapture(stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
             record(int(stream))
         finally:
-            ended = cuda.cuStreamEndCapture(stream)
-        graph = check(ended)
-        stack.callback(cuda.cuGraphDestroy, graph)
-        runnable = check(cuda.cuGraphInstantiate(graph, 0))
-        stack.callback(cuda.cuGraphExecDestroy, runnable)
-        stack.callback(cuda.cuStreamSynchronize, stream)
-        yield (lambda: check(cuda.cuGraphLaunch(runnable, stream))), int(stream)
+            status, graph = cuda.cuStreamEndCapture(stream)
+            if not status:
+                stack.callback(cuda.cuGraphDestroy, graph)
+        return check(cuda.cuGraphInstantiate(check((status, graph)), 0))
 
 
 def microseconds(replay: Callable[[], None], stream: int, rounds: int = 5) -> float:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from functools import cache, lru_cache
 
-from qgen.codegen import arguments
+from qgen.codegen import arguments, step_arguments
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.lowering.repack import repack_for
 from qgen.codegen.lowering.tile import TILE_COLUMNS, TILE_ROWS
@@ -26,6 +26,7 @@ def headers() -> dict[str, str]:
     return {path.name: path.read_text("utf-8") for path in paths} | {
         "wgmma.cuh": render("cuda/hardware/wgmma.cuh.j2", token_counts=WGMMA_TOKENS),
         "arguments.cuh": render("cuda/arguments.cuh.j2", **vars(arguments), **tile, declaration=_declaration),
+        "step_arguments.cuh": render("cuda/step_arguments.cuh.j2", **vars(step_arguments), declaration=_declaration),
     }
 
 

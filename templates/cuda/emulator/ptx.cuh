@@ -76,6 +76,10 @@ inline int signed_bytesum(uint32_t word, int sum) {
 inline float reciprocal(float value) { return 1 / value; }
 inline float inverse_root(float value) { return 1 / __builtin_sqrtf(value); }
 inline float exponential(float value) { return __builtin_expf(value); }
+inline float power_of_two(float value) { return __builtin_exp2f(value); }
+inline float2 cosine_and_sine(float angle) { return {__builtin_cosf(angle), __builtin_sinf(angle)}; }
+inline float nearest_whole(float value) { return __builtin_rintf(value); }
+inline float maximum(float a, float b) { return __builtin_fmaxf(a, b); }
 inline float error_function(float value) { return __builtin_erff(value); }
 inline float larger_magnitude(float a, float b) {
     return as_bits(magnitude(a)) > as_bits(magnitude(b)) ? magnitude(a) : magnitude(b);
@@ -117,6 +121,17 @@ template <class T> T shuffle(T value, int lane) { return emulator::meet(value)[l
 template <class T> T shuffle_in_quad(T value, int lane) { return shuffle(value, (threadIdx.x & 28) + lane % 4); }
 template <class T> T shuffle_xor(T value, int mask) { return shuffle(value, threadIdx.x % 32 ^ mask); }
 inline int take_number(int *counter) { return (*counter)++; }
+inline void add_to(uint32_t *counter, uint32_t amount) { *counter += amount; }
+inline bool is_last_to_arrive(uint32_t *counter, uint32_t count) {
+    sync_threads();
+    if (threadIdx.x == 0) *counter = *counter >= count - 1 ? 0 : *counter + 1;
+    sync_threads();
+    return *counter == 0;
+}
+// Thread blocks run one after another here, so they cannot form clusters.
+inline void arrive_in_cluster() { emulator::fault("a cluster"); }
+inline void wait_for_cluster() { arrive_in_cluster(); }
+inline float *in_first_of_cluster(float *shared) { return shared; }
 inline uint8_t *shared_memory() { return emulator::launch->shared; }
 inline void let_next_kernel_start() {}
 inline void wait_for_inputs() {
@@ -184,6 +199,23 @@ template <bool SIGNED> int4 mma_int8(int4 c, uint2 row0, uint2 row8, uint2 colum
 }
 inline float4 mma_float(float4 c, float2 row0, float2 row8, float2 column) {
     return mma(c, row0, row8, column, [](float2 row, float2 column) { return row.x * column.x + row.y * column.y; });
+}
+
+template <bool TRANSPOSED> uint4 load_matrices(const void *row) {
+    const uint4 *rows = emulator::meet(*static_cast<uint4 *>(emulator::checked_shared(const_cast<void *>(row), 16)));
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    const auto half = [&](int matrix, int i) -> uint32_t {
+        return reinterpret_cast<const uint16_t *>(rows + 8 * matrix + (TRANSPOSED ? 2 * t + i : g))[TRANSPOSED ? g : 2 * t + i];
+    };
+    const auto pair = [&](int matrix) { return half(matrix, 0) | half(matrix, 1) << 16; };
+    return {pair(0), pair(1), pair(2), pair(3)};
+}
+inline float4 mma_f16(float4 c, uint4 rows, uint2 column) {
+    const auto floats = [](uint32_t a, uint32_t b) {
+        return float4{from_f16(a), from_f16(a >> 16), from_f16(b), from_f16(b >> 16)};
+    };
+    return mma(c, floats(rows.x, rows.z), floats(rows.y, rows.w), floats(column.x, column.y),
+               [](const float4 &a, const float4 &b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; });
 }
 
 // ---- Hopper only. Bulk copies and wgmma finish at once here, so their ordering is left to the GPU tests.

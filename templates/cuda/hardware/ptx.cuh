@@ -60,6 +60,13 @@ QGEN_DEVICE float inverse_root(float value) {
     return value;
 }
 QGEN_DEVICE float exponential(float value) { return expf(value); }
+QGEN_DEVICE float power_of_two(float value) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+}
+QGEN_DEVICE float2 cosine_and_sine(float angle) { return {__cosf(angle), __sinf(angle)}; }  // good from -pi to pi
+QGEN_DEVICE float nearest_whole(float value) { return rintf(value); }
+QGEN_DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
 QGEN_DEVICE float error_function(float value) { return erff(value); }
 QGEN_DEVICE float larger_magnitude(float a, float b) {  // a NaN wins: fmaxf would hide it
 #if __CUDA_ARCH__ >= 800
@@ -118,6 +125,34 @@ template <class T> QGEN_DEVICE T shuffle(T value, int lane) { return __shfl_sync
 template <class T> QGEN_DEVICE T shuffle_in_quad(T value, int lane) { return __shfl_sync(~0u, value, lane, 4); }
 template <class T> QGEN_DEVICE T shuffle_xor(T value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 QGEN_DEVICE int take_number(int *counter) { return atomicAdd(counter, 1); }
+QGEN_DEVICE void add_to(uint32_t *counter, uint32_t amount) { atomicAdd(counter, amount); }
+
+// All threads of `count` thread blocks call this. It is true in the one that comes last, which then sees what the others
+// wrote before. The counter, in global memory, starts and ends at zero.
+QGEN_DEVICE bool is_last_to_arrive(uint32_t *counter, uint32_t count) {
+    uint32_t before = 0;
+    __syncthreads();
+    if (threadIdx.x == 0)
+        asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                     : "=r"(before)
+                     : "l"(counter), "r"(count - 1)
+                     : "memory");
+    return __syncthreads_or(threadIdx.x == 0 && before == count - 1);
+}
+
+// Clusters of thread blocks, from sm_90 on. A wait ends when all threads of the cluster have arrived.
+#if __CUDA_ARCH__ >= 900
+QGEN_DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+QGEN_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+QGEN_DEVICE float *in_first_of_cluster(float *shared) {
+    asm("mapa.u64 %0, %0, 0;" : "+l"(shared));
+    return shared;
+}
+#else
+QGEN_DEVICE void arrive_in_cluster() {}
+QGEN_DEVICE void wait_for_cluster() {}
+QGEN_DEVICE float *in_first_of_cluster(float *shared) { return shared; }
+#endif
 
 QGEN_DEVICE uint8_t *shared_memory() {
     extern __shared__ __align__(1024) uint8_t memory[];
@@ -254,6 +289,37 @@ QGEN_DEVICE float4 mma_float(float4 c, float2 row0, float2 row8, float2 column) 
 }
 
 #endif
+
+// Four matrices of 8 x 8 halves, as fragments. Lane 8m + r names row r of matrix m, 16 bytes of shared memory.
+template <bool TRANSPOSED> QGEN_DEVICE uint4 load_matrices(const void *row) {
+    uint4 v;
+#define QGEN_LOAD(how)                                                                 \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)                          \
+                 : "r"(shared_address(row))                                            \
+                 : "memory")
+    if constexpr (TRANSPOSED)
+        QGEN_LOAD(".trans");
+    else
+        QGEN_LOAD("");
+#undef QGEN_LOAD
+    return v;
+}
+
+// 16 x 8 x 16 on halves. `rows` holds rows g and g + 8 of the first 8 columns, and then those of the last 8.
+QGEN_DEVICE float4 mma_f16(float4 c, uint4 rows, uint2 column) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
+        : "r"(rows.x), "r"(rows.y), "r"(rows.z), "r"(rows.w), "r"(column.x), "r"(column.y));
+#else
+    QGEN_UNROLL for (int i = 0; i < 2; i++)
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+            : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
+            : "r"(i ? rows.z : rows.x), "r"(i ? rows.w : rows.y), "r"(i ? column.y : column.x));
+#endif
+    return c;
+}
 
 // ---- Hopper only: bulk copies, their barriers, and the fences round wgmma (wgmma.cuh has the product itself)
 

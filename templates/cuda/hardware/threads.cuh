@@ -22,6 +22,15 @@ template <class T> QGEN_DEVICE T sum_of_warp(T value) {
     return value;
 }
 
+// The sum over this lane and those before it.
+template <class T> QGEN_DEVICE T running_sum_of_warp(T value) {
+    QGEN_UNROLL for (int step = 1; step < 32; step *= 2) {
+        const T lower = shuffle(value, (lane_index() - step) & 31);
+        if (lane_index() >= step) value += lower;
+    }
+    return value;
+}
+
 // A number with its reciprocal, which the host works out: a division would delay a kernel's first load.
 struct Divisor {
     int value;

@@ -5,7 +5,11 @@
 
 namespace qgen {
 
+constexpr float LOG2_E = 1.44269504f;
+
 QGEN_DEVICE float not_a_number() { return as_float(0x7fc00000); }
+QGEN_DEVICE float infinity() { return as_float(0x7f800000); }
+QGEN_DEVICE float negative_infinity() { return -infinity(); }
 QGEN_DEVICE int type_bytes(Type type) { return type == FLOAT32 ? 4 : 2; }
 
 QGEN_DEVICE float4 as_floats(uint4 v) { return {as_float(v.x), as_float(v.y), as_float(v.z), as_float(v.w)}; }
@@ -40,6 +44,13 @@ QGEN_DEVICE void store_one(Type type, uint8_t *values, int64_t index, float valu
         reinterpret_cast<float *>(values)[index] = value;
     else
         reinterpret_cast<uint16_t *>(values)[index] = uint16_t(narrow(type, value, 0));
+}
+
+QGEN_DEVICE void store_two(Type type, uint8_t *values, int64_t index, float2 v) {  // `index` is even
+    if (type == FLOAT32)
+        *reinterpret_cast<float2 *>(values + 4 * index) = v;
+    else
+        *reinterpret_cast<uint32_t *>(values + 2 * index) = narrow(type, v.x, v.y);
 }
 
 // Eight neighbouring activations, not yet converted: the load can then be issued long before they are needed.

@@ -12,7 +12,6 @@ import qgen
 from qgen.codegen.cases import expert_ids, gaussian_tokens
 from qgen.runtime.cuda.device import CudaDevice
 from qgen.runtime.cuda.driver import cuda
-from qgen.runtime.cuda.graphs import captured
 
 pytestmark = pytest.mark.gpu
 each_kernel = pytest.mark.parametrize("tokens", [1, 2, 4, 8, 16, 40])
@@ -140,8 +139,8 @@ def test_a_graphs_scratch_is_freed_after_the_graph(square):
     device = square.device
     with device:
         for _ in range(20):
-            with captured(lambda stream: device.take_scratch(1 << 20, stream)):
-                pass
+            device.recorded(lambda stream: device.take_scratch(1 << 20, stream))
+            device.synchronize()
     assert len(device._scratch._in_graphs) < 10
 
 

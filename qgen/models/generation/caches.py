@@ -1,0 +1,38 @@
+"""Copies keys and values between a transformers cache and the fused step's.
+
+In transformers, a batch's sequences have equally many slots, and a mask says which are padding. The step stores no
+padding, so a token's position there is the number of real tokens before it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+
+def is_plain(cache: Any) -> bool:
+    kinds = (DynamicLayer, DynamicSlidingWindowLayer)
+    return type(cache) is DynamicCache and not cache.offloading and all(type(layer) in kinds for layer in cache.layers)
+
+
+def take_from(cache: Any, mask: Tensor, tiles: Tensor) -> None:
+    """`mask` is that of the cache's slots, and `tiles` has the shape of the step's cache."""
+    sequences, slots = mask.to(tiles.device).nonzero(as_tuple=True)
+    positions = (mask.cumsum(1) - 1).to(tiles.device)[sequences, slots]
+    for number, layer in enumerate(cache.layers):
+        dropped = mask.shape[1] - layer.keys.shape[2]  # by a sliding window
+        which = slots >= dropped if dropped else slice(None)
+        sequence, position = sequences[which], positions[which]
+        values = torch.stack([stored[sequence, :, slots[which] - dropped] for stored in (layer.keys, layer.values)], 2)
+        padded = torch.nn.functional.pad(values, (0, tiles.shape[5] * 8 - values.shape[-1]))
+        tiles[sequence, number, :, position // 16, :, :, position % 16] = padded.unflatten(-1, (-1, 8)).to(tiles.dtype)
+
+
+def give_to(cache: Any, mask: Tensor, tiles: Tensor, head_size: int, dtype: torch.dtype) -> None:
+    """Appends the slots of `mask` that the cache lacks. Padding gets a neighbour's values, which nothing reads."""
+    positions = (mask.cumsum(1) - 1).clamp_min(0)[:, cache.get_seq_length() :].to(tiles.device)
+    sequences = torch.arange(len(mask), device=tiles.device)[:, None]
+    for number in range(tiles.shape[1]):
+        values = tiles[sequences, number, :, positions // 16, :, :, positions % 16].flatten(-2)[..., :head_size]
+        cache.update(*values.to(dtype).permute(3, 0, 2, 1, 4), number)

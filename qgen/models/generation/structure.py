@@ -1,0 +1,152 @@
+"""Describes a transformers model to the fused step, if that computes the same as the model's own forward pass."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
+
+from qgen.codegen.targets.cuda.step_kernels import MAX_VOCABULARY
+from qgen.models.architectures import BY_MODEL_TYPE
+from qgen.models.generation.places import Nowhere, Unfit
+from qgen.runtime.cuda.step import transformer as step
+from qgen.runtime.signatures import MAX_EXPERTS
+from qgen.torch.dense_output import DenseOutputLayer
+from qgen.torch.layers import Embedding, Experts, GatedMlp, Linear, OutputLayer
+from qgen.torch.packed import Packed
+
+_OURS = (Packed, Linear, OutputLayer, DenseOutputLayer, Embedding, Experts, GatedMlp)
+_TORCHS = (nn.ModuleList, nn.Embedding, nn.Linear, nn.SiLU)
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def fingerprint(model: nn.Module) -> list[object] | None:
+    """It changes when a module or the memory of a tensor does. None if a hook must see the modules called.
+
+    It is taken on every call, so it reads the modules' dictionaries directly.
+    """
+    marks, waiting = list[object](), [model]
+    for module in waiting:
+        own = module.__dict__
+        if "forward" in own or ((own["_forward_hooks"] or own["_forward_pre_hooks"]) and _has_users_hooks(module)):
+            return None
+        marks += type(module), own.get("format"), own.get("shape")
+        for tensors in (own["_parameters"], own["_buffers"]):
+            if tensors:
+                marks += [(tensor.data_ptr(), tensor.dtype) for tensor in tensors.values() if tensor is not None]
+        if own["_modules"]:
+            waiting += filter(lambda child: child is not None, own["_modules"].values())
+    return None if _has_any_global_hook() else marks  # type: ignore[no-untyped-call]
+
+
+def _has_users_hooks(module: nn.Module) -> bool:
+    """transformers leaves idle hooks of its own behind, as when hidden states have once been asked for."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return not all(getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+
+
+class Structure:
+    """`transformer` is valid while this object and the model's tensors live. Raises `Unfit`."""
+
+    def __init__(self, model: Any, place: Nowhere) -> None:
+        family = BY_MODEL_TYPE.get(model.config.model_type)
+        if not family or not family.is_llama_like or not family.rotary:
+            raise Unfit(f"its architecture, {model.config.model_type}, is not of Llama's kind")
+        self._family, self._config, self._place, self._dtype = family, model.config, place, model.dtype
+        self._routers: list[Tensor] = []  # decoded, where they are packed
+        self._check_classes(model)
+        outer = {role: model.get_submodule(path) for role, path in family.outer_parts.items()}
+        layers, rotary = model.get_submodule(family.layers), model.get_submodule(family.rotary)
+        self._frequencies, attention = rotary.inv_freq.float(), layers[0].self_attn
+        if rotary.rope_type in ("dynamic", "longrope") or 2 * len(self._frequencies) != attention.head_dim:
+            raise Unfit("its rotation changes with the length, or leaves part of a head out")
+        if self._config.hidden_act != "silu" or self._dtype not in _FLOATS or outer["output"].bias is not None:
+            raise Unfit("its activation is not SiLU, its dtype is too wide, or its output layer has a bias")
+        self.transformer = step.Transformer(
+            embedding=self._matrix(outer["token_embd"]),
+            layers=tuple(self._layer(number, layer) for number, layer in enumerate(layers)),
+            output_norm=self._array(outer["output_norm"].weight),
+            output=self._matrix(outer["output"]),
+            heads=self._config.num_attention_heads,
+            key_heads=self._config.num_key_value_heads,
+            head_size=attention.head_dim,
+            frequencies=place.array(self._frequencies),
+            turn_factor=float(rotary.attention_scaling),
+            score_scale=attention.scaling,
+            eps=self._config.rms_norm_eps,
+            dtype=str(self._dtype).removeprefix("torch."),
+        )
+        if attention.head_dim > step.MAX_HEAD_SIZE or self.transformer.vocabulary > MAX_VOCABULARY:
+            raise Unfit("its heads or its vocabulary are too large")
+
+    def _check_classes(self, model: Any) -> None:
+        home = f"transformers.models.{self._config.model_type}."
+        for module in model.modules():
+            kind = type(module)
+            if kind not in (*_OURS, *_TORCHS) and not kind.__module__.startswith((home, "transformers.activations")):
+                raise Unfit(f"it holds a {kind.__name__}")
+
+    def _layer(self, number: int, layer: nn.Module) -> step.Layer:
+        paths = self._family.layer_parts
+        parts: dict[str, Any] = {role: layer.get_submodule(path) for role, path in paths.items() if "_exps" not in role}
+        norms = {role: self._array(parts[role].weight) for role in parts if role.endswith("_norm")}
+        kinds = getattr(self._config, "layer_types", None)
+        is_sliding = (
+            kinds[number] == "sliding_attention" if kinds else self._config.model_type in ("mistral", "mixtral")
+        )
+        return step.Layer(
+            attention_norm=norms["attn_norm"],
+            q=self._linear(parts["attn_q"]),
+            k=self._linear(parts["attn_k"]),
+            v=self._linear(parts["attn_v"]),
+            out=self._linear(parts["attn_output"]),
+            q_norm=norms.get("attn_q_norm"),
+            k_norm=norms.get("attn_k_norm"),
+            window=self._config.sliding_window if is_sliding else None,
+            feed_forward_norm=norms["ffn_norm"],
+            feed_forward=None if self._family.experts else self._feed_forward(parts, ""),
+            mixtures=tuple(self._mixtures(parts, layer.get_submodule(self._family.experts)))
+            if self._family.experts
+            else (),
+        )
+
+    def _feed_forward(self, parts: dict[str, Any], suffix: str) -> step.FeedForward:
+        return step.FeedForward(*(self._linear(parts[f"ffn_{name}{suffix}"]) for name in ("gate", "up", "down")))
+
+    def _mixtures(self, parts: dict[str, Any], experts: Any) -> Iterator[step.Mixture]:
+        if type(experts) is not Experts or experts.num_experts > MAX_EXPERTS:
+            raise Unfit("its experts are not quantized")
+        stacks = (step.Linear(self._place.tiles(packed)) for packed in (experts.gate, experts.up, experts.down))
+        weighting = "softmax_of_chosen" if getattr(self._config, "norm_topk_prob", True) else "softmax"
+        router, top_k = self._router(parts["ffn_gate_inp"]), self._config.num_experts_per_tok
+        yield step.Mixture(router, step.FeedForward(*stacks), top_k, weighting)
+        if "ffn_gate_inp_shexp" in parts:
+            shared = self._feed_forward(parts, "_shexp")
+            if any(linear.bias for linear in shared):
+                raise Unfit("its shared expert has a bias")
+            stacks = (step.Linear(weights._replace(shape=(1, *weights.shape))) for weights, _ in shared)
+            yield step.Mixture(self._router(parts["ffn_gate_inp_shexp"]), step.FeedForward(*stacks), 1, "sigmoid")
+
+    def _router(self, module: Any) -> step.Array:
+        if getattr(module, "bias", None) is not None:
+            raise Unfit("a router has a bias")
+        if isinstance(module, Linear):  # it is tiny
+            self._routers.append(module.packed.dequantize() if not module.packed.data.is_meta else module.weight)
+            return self._array(self._routers[-1])
+        return self._array(module.weight)
+
+    def _linear(self, module: Any) -> step.Linear:
+        if type(module) is not Linear:
+            raise Unfit("a matrix of its layers is not quantized")
+        return step.Linear(self._place.tiles(module.packed), None if module.bias is None else self._array(module.bias))
+
+    def _matrix(self, module: Any) -> step.Tiles | step.Array:
+        return (
+            self._place.tiles(module.packed) if isinstance(module, Linear | Embedding) else self._array(module.weight)
+        )
+
+    def _array(self, tensor: Tensor) -> step.Array:
+        if tensor.dtype != self._dtype:
+            raise Unfit("its parameters have several dtypes")
+        return self._place.array(tensor)

@@ -1,0 +1,212 @@
+"""The model itself: the calls that take some tokens through it.
+
+A layer of a step is five launches, or six with experts:
+
+    qkv (norm inside) -> attention -> out (+ residual) -> [router] -> gate and up (norm inside) -> down (+ residual)
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from qgen.codegen.arguments import PRODUCT, TYPE
+from qgen.codegen.step_arguments import ATTENTION, DENSE, PIECE, TILE_PLACES, WEIGHTING
+from qgen.codegen.targets.cuda import step_kernels
+from qgen.runtime.arrays import Layout
+from qgen.runtime.cuda.gpus import Gpu
+from qgen.runtime.cuda.plan.attention import Heads, StepAttention, prompt_attention
+from qgen.runtime.cuda.plan.dense import dense_launch
+from qgen.runtime.cuda.plan.launches import Launch
+from qgen.runtime.cuda.plan.variants import look_up_plan
+from qgen.runtime.cuda.step.calls import Call, Other, Product
+from qgen.runtime.cuda.step.transformer import Array, FeedForward, Layer, Mixture, Tiles, Transformer
+from qgen.runtime.problem import Problem, divide_up, round_up
+from qgen.runtime.signatures import Signature
+
+# Gives the address of so many bytes under a name: the same one again, if that is large enough.
+Memory = Callable[[str, int], int]
+_NO_WINDOW = (1 << 31) - 1
+
+
+class Pass(ABC):
+    """`memory` must know "ids", "sequences" and "counters"; the last holds zeros."""
+
+    def __init__(self, gpu: Gpu, model: Transformer, memory: Memory, tokens: int, dtype: str) -> None:
+        self.gpu, self.model, self.tokens, self._memory, self._dtype = gpu, model, tokens, memory, dtype
+        self.heads = Heads(model.heads, model.key_heads, model.head_size)
+        self.h = self._array("h", "float32", model.width)
+        self._qkv = self._array("qkv", dtype, (model.heads + 2 * model.key_heads) * model.head_size)
+        self._attended = self._array("attended", dtype, model.heads * model.head_size)
+
+    def calls(self, layers: Iterable[int] | None = None) -> Iterator[Call]:
+        """From the ids to `h`, through all layers or through some."""
+        h = self.h
+        yield self._embedding()
+        for number in range(len(self.model.layers)) if layers is None else layers:
+            layer = self.model.layers[number]
+            qkv = [layer.q.weights, layer.k.weights, layer.v.weights]
+            yield self._product(qkv, x=h, norm=layer.attention_norm, y=self._qkv)
+            yield from self._attention(self._attention_arguments(number, layer))
+            yield self._product([layer.out.weights], x=self._attended, bias=layer.out.bias, residual=h, y=h)
+            if layer.feed_forward:
+                inner = self._array("inner", self._dtype, layer.feed_forward.up.weights.shape[0])
+                yield from self._gated(layer.feed_forward, x=h, norm=layer.feed_forward_norm, y=inner)
+                down = layer.feed_forward.down
+                yield self._product([down.weights], x=inner, bias=down.bias, residual=h, y=h)
+            yield from self._mixtures(layer.mixtures, layer.feed_forward_norm)
+
+    def _mixtures(self, mixtures: Sequence[Mixture], norm: Array) -> Iterator[Call]:
+        """All of them read h before any adds to it."""
+        downs = []
+        for number, mixture in enumerate(mixtures):
+            top_k, experts = mixture.top_k, mixture.experts
+            ids, mix = self._array(f"experts{number}", "int32", top_k), self._array(f"mix{number}", "float32", top_k)
+            inner = self._array(f"inner{number}", self._dtype, top_k, experts.up.weights.shape[1])
+            logits = self._array("router", "float32", round_up(mixture.router.layout.shape[0], 4))
+            choice = {
+                "ids": ids.pointer,
+                "mix": mix.pointer,
+                "top_k": top_k,
+                "weighting": WEIGHTING.values.index(mixture.weighting),
+            }
+            yield self._dense(mixture.router, norm, logits, **choice)
+            yield from self._gated(
+                experts, x=self.h.viewed(self.tokens, 1, self.model.width), ids=ids, norm=norm, y=inner
+            )
+            # A product with ids lets the next kernel start only after it has waited for them.
+            settled = ("ids_are_settled", not self.gpu.is_emulated)
+            downs.append(
+                self._product(
+                    [experts.down.weights], None, settled, x=inner, ids=ids, mix=mix, residual=self.h, y=self.h
+                )
+            )
+        yield from downs
+
+    def _gated(self, block: FeedForward, y: Array, **inputs: Array) -> Iterator[Call]:
+        gate, up, sums = block.gate, block.up, None
+        if gate.weights.format is not up.weights.format:
+            sums = self._array("gate", self._dtype, *y.layout.shape[1:])
+            yield self._product([gate.weights], **inputs, y=sums)
+        yield self._product(
+            [up.weights], gate.weights, **inputs, bias=up.bias, gate_bias=gate.bias, gate_sums=sums, y=y
+        )
+
+    def logits(self, y: Array) -> Call:
+        """`y` may have more columns than the vocabulary."""
+        output, norm = self.model.output, self.model.output_norm
+        if not isinstance(output, Tiles):
+            return self._dense(output, norm, y)
+        used = y.layout._replace(shape=(self.tokens, self.model.vocabulary))
+        return self._product([output], x=self.h, norm=norm, y=Array(y.pointer, used))
+
+    @abstractmethod
+    def _attention(self, arguments: Any) -> Iterator[Call]: ...
+
+    # ---- Single calls
+
+    def _array(self, name: str, dtype: str, *shape: int) -> Array:
+        layout = Layout.contiguous((self.tokens, *shape), dtype)
+        return Array(self._memory(name, math.prod(layout.shape) * layout.item_bytes), layout)
+
+    def _product(
+        self, weights: list[Tiles], gate: Tiles | None = None, *members: tuple[str, float], **operands: Array | None
+    ) -> Product:
+        present = [(name, array) for name, array in operands.items() if array]
+        signature = Signature(
+            tuple((matrix.format, matrix.shape) for matrix in weights),
+            tuple((name, array.layout) for name, array in present),
+            "silu" if gate else None,
+        )
+        matrices, pointers = [matrix.matrix for matrix in weights], [array.pointer for _, array in present]
+        return Product(signature, (("eps", self.model.eps), *members), matrices, (gate or weights[0]).matrix, pointers)
+
+    def _embedding(self) -> Other:
+        table, ids = self.model.embedding, self._array("ids", "int32").pointer
+        sizes = {"columns": self.model.width, "tokens": self.tokens, "y": self.h.pointer}
+        if isinstance(table, Tiles):
+            (launch,) = look_up_plan(Problem(table.format, table.shape[0], self.model.width, self.tokens)).launches
+            return Other(launch, PRODUCT(weights=table.matrix, ids=ids, id_bytes=4, rows=table.shape[0], **sizes))
+        arguments = DENSE(x=ids, y_stride=self.model.width, **_dense_matrix(table), **sizes)
+        return Other(Launch(step_kernels.LOOK_UP_DENSE, divide_up(self.tokens * self.model.width, 256)), arguments)
+
+    def _dense(self, matrix: Array, norm: Array, y: Array, **choice: int) -> Other:
+        arguments = DENSE(x=self.h.pointer, y=y.pointer, y_stride=y.layout.shape[1], **_dense_matrix(matrix), **choice)
+        arguments.norm, arguments.norm_type, arguments.eps = norm.pointer, _type(norm), self.model.eps
+        arguments.columns, arguments.tokens, arguments.counters = (
+            self.model.width,
+            self.tokens,
+            self._memory("counters", 0),
+        )
+        return Other(dense_launch(self.gpu, arguments), arguments)
+
+    def _attention_arguments(self, number: int, layer: Layer) -> Any:
+        model = self.model
+        vectors = {"q_bias": layer.q.bias, "k_bias": layer.k.bias, "v_bias": layer.v.bias}
+        vectors |= {"q_norm": layer.q_norm, "k_norm": layer.k_norm}
+        return ATTENTION(
+            qkv=self._qkv.pointer,
+            y=self._attended.pointer,
+            sequences=self._memory("sequences", 0),
+            counters=self._memory("counters", 0),
+            frequencies=model.frequencies.pointer,
+            type=_type(self._qkv),
+            vector_type=_type(layer.attention_norm),
+            heads=model.heads,
+            key_heads=model.key_heads,
+            layer=number,
+            window=layer.window or _NO_WINDOW,
+            scale=model.score_scale,
+            turn_factor=model.turn_factor,
+            eps=model.eps,
+            **{name: array.pointer for name, array in vectors.items() if array},
+        )
+
+
+class Step(Pass):
+    """One token of every sequence."""
+
+    def __init__(self, gpu: Gpu, model: Transformer, memory: Memory, sequences: int, attention: StepAttention) -> None:
+        super().__init__(gpu, model, memory, sequences, "float32")
+        self._plan = attention
+
+    def _attention(self, arguments: Any) -> Iterator[Call]:
+        arguments.scratch = self._memory(f"parts{self._plan.splits}", self._plan.scratch_bytes)
+        arguments.splits, arguments.in_cluster = self._plan.splits, self._plan.launch.cluster > 1
+        yield Other(self._plan.launch, arguments)
+
+
+class Piece(NamedTuple):
+    """Neighbouring tokens of one prompt."""
+
+    sequence: int
+    position: int
+    length: int
+
+
+class Reading(Pass):
+    """Pieces of prompts, one after another."""
+
+    def __init__(self, gpu: Gpu, model: Transformer, memory: Memory, pieces: Sequence[Piece]) -> None:
+        self._pieces, tokens, self._tiles = [], 0, 0
+        for sequence, position, count in pieces:
+            self._pieces.append(
+                PIECE(sequence=sequence, position=position, count=count, first_token=tokens, first_tile=self._tiles)
+            )
+            tokens, self._tiles = tokens + count, self._tiles + divide_up(count, TILE_PLACES)
+        super().__init__(gpu, model, memory, tokens, model.dtype)
+        self._launches = prompt_attention(gpu, self.heads, [piece.length for piece in pieces])
+
+    def _attention(self, arguments: Any) -> Iterator[Call]:
+        query_bytes = self.heads.queries * self._tiles * step_kernels.head_tile(self.heads.size).bytes
+        arguments.scratch, arguments.query_tiles = self._memory("queries", query_bytes), self._tiles
+        arguments.piece_count, arguments.pieces[: len(self._pieces)] = len(self._pieces), self._pieces
+        yield from (Other(launch, arguments) for launch in self._launches)
+
+
+def _type(array: Array) -> int:
+    return TYPE.values.index(array.layout.dtype)
+
+
+def _dense_matrix(matrix: Array) -> dict[str, int]:
+    return {"matrix": matrix.pointer, "matrix_type": _type(matrix), "rows": matrix.layout.shape[0]}

@@ -1,0 +1,312 @@
+"""`generate` on the fused step and by graph replay, against transformers' own loop on the dequantized model."""
+
+import copy
+import ctypes
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+from support import open_or_skip
+
+import qgen
+
+torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+
+from qgen.models.generation import engines, fused, places, replay  # noqa: E402
+from qgen.runtime.cuda.step import batch  # noqa: E402
+from qgen.runtime.cuda.step.transformer import Tiles  # noqa: E402
+from qgen.torch import Embedding, Linear, Packed  # noqa: E402
+
+SIZES = {"vocab_size": 300, "hidden_size": 128, "intermediate_size": 160, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "initializer_range": 0.08}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": YARN, "max_position_embeddings": 256},
+    "mistral": {"sliding_window": 9},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    "qwen3": {"head_dim": 128, "tie_word_embeddings": True},
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 64},
+    "qwen3_moe": EXPERTS | {"norm_topk_prob": True},
+}
+PROMPT = [[5, 17, 250, 9, 33, 120, 8, 64, 64, 201, 3]]
+
+
+class Emulated(places.Place):
+    """Copies a model on the CPU into the emulator."""
+
+    def __init__(self, backend):
+        self.torch_device, self.backend, self.kept = torch.device("cpu"), backend, []
+
+    def array(self, tensor):
+        self.kept.append(self.backend.to_device(tensor.detach().view(torch.uint8).numpy()))
+        return places.Nowhere().array(tensor)._replace(pointer=self.kept[-1].pointer)
+
+    def tiles(self, packed):
+        self.kept.append(qgen.Weights(packed.format, packed.packed(), self.backend))
+        return Tiles(packed.format, packed.shape, self.kept[-1].matrix)
+
+    def allocate(self, size):
+        return self.backend.allocate(size)
+
+    def tensor(self, buffer, dtype):
+        return torch.frombuffer((ctypes.c_char * buffer.size).from_address(buffer.pointer), dtype=dtype)
+
+    @contextmanager
+    def current(self):
+        yield 0
+
+
+@pytest.fixture
+def build(request, monkeypatch):
+    """Makes a packed model whose step runs on the test's device, and its dense twin in float32 on the CPU."""
+    name = "any_device" if "any_device" in request.fixturenames else "device"
+    backend = request.getfixturevalue(name) if name in request.fixturenames else open_or_skip("cuda")
+    if backend.is_emulated:
+        monkeypatch.setattr(places, "place_of", lambda _: Emulated(backend))
+    monkeypatch.setattr(places, "open_cuda_backend", lambda _: backend)
+
+    def build(family="llama", dtype=torch.float32, **changes):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | changes)
+        dense = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+        dense.generation_config.eos_token_id, dense.generation_config.pad_token_id = None, 0
+        for parameter in dense.parameters():
+            parameter += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1)
+        model = qgen.torch.quantize_model(copy.deepcopy(dense), "Q8_0")
+        for path, module in model.named_modules():
+            twin = dense.get_submodule(path) if not isinstance(module, Packed) else None
+            if isinstance(module, Linear):
+                twin.weight.copy_(module.dense().weight)
+            elif isinstance(module, qgen.torch.Experts):
+                twin.gate_up_proj.copy_(torch.cat([module.gate.dequantize(), module.up.dequantize()], dim=1))
+                twin.down_proj.copy_(module.down.dequantize())
+        return model.to("cpu" if backend.is_emulated else "cuda", dtype), dense
+
+    return build
+
+
+@pytest.fixture
+def only_fused(monkeypatch):
+    decode = replay.decode
+
+    def dense_only(loop, model, *inputs, **settings):
+        assert not qgen.torch.packed.packed_in(model), engines.engine_of(model)
+        return decode(loop, model, *inputs, **settings)
+
+    monkeypatch.setattr(replay, "decode", dense_only)
+
+
+def generate(model, prompts=PROMPT, mask=None, **options):
+    ids = torch.as_tensor(prompts).to(model.device)
+    mask = torch.ones_like(ids) if mask is None else torch.as_tensor(mask).to(model.device)
+    return model.generate(ids, attention_mask=mask, **{"max_new_tokens": 6} | options)
+
+
+def with_logits(model, *inputs, **options):
+    return generate(model, *inputs, return_dict_in_generate=True, output_logits=True, **options)
+
+
+def divergence(result, dense, mask=None):
+    """The mean KL divergence of the steps' logits from the dense model's for the same tokens."""
+    ids, ours = result.sequences[:, :-1].cpu(), torch.stack(result.logits, dim=1).cpu().log_softmax(-1)
+    mask = (
+        torch.ones_like(ids)
+        if mask is None
+        else torch.nn.functional.pad(torch.as_tensor(mask), (0, ours.shape[1] - 1), value=1)
+    )
+    exact = dense(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp_min(0)).logits
+    exact = exact[:, -ours.shape[1] :].log_softmax(-1)
+    return float((exact.exp() * (exact - ours)).sum(-1).mean())
+
+
+def padded(*lengths):
+    mask = torch.arange(max(lengths)).flip(0) < torch.tensor(lengths)[:, None]
+    return torch.randint(1, 300, mask.shape, generator=torch.Generator().manual_seed(1)) * mask, mask.long()
+
+
+@pytest.mark.usefixtures("only_fused")
+class TestTheFusedStep:
+    @pytest.mark.parametrize("family", FAMILIES)
+    def test_logits_are_the_dense_models(self, family, build, any_device):
+        if any_device.is_emulated and any_device.gpu.arch != "sm_90a" and family != "qwen2_moe":
+            pytest.skip("one family is enough for the emulator's second architecture")
+        model, dense = build(family)
+        steps = 8 if any_device.is_emulated else 300
+        result = with_logits(model, max_new_tokens=steps, do_sample=True, top_k=0)
+        assert len(result.logits) == steps
+        assert divergence(result, dense) < 3e-3
+
+    @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+    def test_padded_prompts_over_several_passes(self, family, build, device, monkeypatch):
+        monkeypatch.setattr(batch, "PASS_TOKENS", 20)
+        model, dense = build(family, torch.bfloat16)
+        ids, mask = padded(27, 1, 12) if device.is_emulated else padded(*range(1, 60, 3))
+        assert divergence(with_logits(model, ids, mask, max_new_tokens=3), dense, mask) < 5e-3
+
+    def test_a_packed_embedding_and_a_gate_of_another_format(self, build, device):
+        model, dense = build()
+        for path, name in (("model.embed_tokens", "Q5_0"), ("model.layers.1.mlp.gate_proj", "Q5_1")):
+            twin, fmt = dense.get_submodule(path), qgen.load_format(name)
+            packed = Packed(fmt, fmt.quantize(twin.weight.numpy()), model.device)
+            twin.weight.copy_(packed.dequantize())
+            model.set_submodule(path, Linear(packed, twin.bias.clone()) if "gate" in path else Embedding(packed))
+        assert divergence(with_logits(model), dense) < 3e-3
+
+    @pytest.mark.parametrize(
+        "options",
+        [{}, {"repetition_penalty": 3.0}, {"suppress_tokens": range(0, 300, 2)}, {"do_sample": True, "top_k": 1}],
+        ids=["greedy", "penalty", "suppressed", "top 1"],
+    )
+    def test_the_device_chooses_as_torch_does(self, options, build, device, monkeypatch):
+        model, _ = build()
+        expected = with_logits(model, **options).sequences
+        monkeypatch.setattr(fused.Request, "_chosen_by_torch", None)
+        assert torch.equal(generate(model, **options), expected)
+
+    def test_a_seed_repeats(self, build, device):
+        model, texts = build()[0], []
+        for seed in (1, 1, 2):
+            torch.manual_seed(seed)
+            texts.append(generate(model, do_sample=True, temperature=1.5, top_p=0.9, min_p=0.01).tolist())
+        assert texts[0] == texts[1] != texts[2]
+
+    def test_stop_tokens_padding_streamers_and_criteria(self, build, device):
+        model, prompts = build()[0], padded(4, 4)[0]
+        free, streamed = generate(model, prompts), []
+        stop = int(free[0, 5])
+        streamer = type(
+            "Streamer",
+            (),
+            {"put": lambda _, ids: streamed.append(ids.tolist()), "end": lambda _: streamed.append(None)},
+        )
+        criteria = [lambda ids, scores: (ids.shape[1] >= 8) & (ids[:, -1] >= 0)]
+        result = generate(model, prompts, eos_token_id=stop, streamer=streamer(), stopping_criteria=criteria)
+        assert result.tolist() == [[*free[0, :6].tolist(), 0, 0], free[1, :8].tolist()]
+        assert streamed == [prompts.tolist(), *result[:, 4:].T.tolist(), None]
+        assert stop not in generate(model, prompts, eos_token_id=stop, min_new_tokens=6)[0, 4:]
+
+    @pytest.mark.parametrize("family", ["llama", "mistral"])
+    def test_a_returned_cache_continues_here_and_in_the_forward_pass(self, family, build, device):
+        (model, dense), (ids, mask) = build(family), padded(12, 5)
+        stop = int(generate(model, ids, mask, max_new_tokens=1)[1, -1])
+        first = generate(model, ids, mask, max_new_tokens=4, eos_token_id=stop, return_dict_in_generate=True)
+        assert first.cache.get_seq_length() == 15
+        ids, mask = (
+            torch.cat([first.sequences.cpu(), padded(3, 3)[0]], 1),
+            torch.nn.functional.pad(mask, (0, 7), value=1),
+        )
+        kept = copy.deepcopy(first.cache)
+        second = with_logits(model, ids, mask, cache=first.cache, max_new_tokens=2)
+        assert divergence(second, dense, mask) < 3e-3
+        assert first.cache.get_seq_length() == 20
+        inputs = {"input_ids": ids[:, 15:], "attention_mask": mask, "position_ids": mask.cumsum(1)[:, 15:] - 1}
+        logits = model(**{name: x.to(model.device) for name, x in inputs.items()}, cache=kept).logits[:, -1]
+        torch.testing.assert_close(logits, second.logits[0], atol=0.15, rtol=0)
+
+    def test_the_cache_grows_with_the_text(self, build, device, monkeypatch):
+        monkeypatch.setattr("qgen.runtime.cuda.step.cache._PLACES_AT_ONCE", 16)
+        monkeypatch.setattr(fused, "_FIRST_ROOM", 1)
+        model, dense = build(max_position_embeddings=1 << 30)
+        assert divergence(with_logits(model, max_new_tokens=9), dense) < 3e-3
+
+    def test_a_change_to_the_model_is_seen(self, build, device):
+        model, dense = build()
+        generate(model, max_new_tokens=2)
+        for twin in (model, dense):
+            twin.model.norm.weight = torch.nn.Parameter(-twin.model.norm.weight, requires_grad=False)
+        assert divergence(with_logits(model, max_new_tokens=2), dense) < 3e-3
+
+    def test_bad_tokens_broken_logits_and_an_interrupt_leave_the_model_usable(self, build, device):
+        model, _ = build()
+        expected = generate(model, max_new_tokens=3)
+
+        def interrupt(ids, scores):
+            raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            generate(model, stopping_criteria=[interrupt])
+        with pytest.raises(qgen.Error, match="the id 300 names no token"):
+            generate(model, [[1, 300]])
+        with pytest.raises(qgen.Error, match="every token is banned"):
+            generate(model, suppress_tokens=range(300))
+        assert torch.equal(generate(model, max_new_tokens=3), expected)
+
+    @pytest.mark.gpu
+    def test_two_threads_a_thousand_calls_and_memory_that_runs_out(self, build):
+        model, _ = build("qwen3_moe", torch.bfloat16)
+
+        def call(n):
+            return generate(
+                model, *padded(*range(1 + n % 50, 300, 130)[: 1 + n % 3]), max_new_tokens=1 + n % 5
+            ).tolist()
+
+        def memory():
+            gc.collect()
+            return torch.cuda.memory_allocated()
+
+        expected, before = [call(n) for n in range(150)], memory()
+        assert [call(n) for n in range(1050)] == 7 * expected
+        assert memory() == before
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(call, range(150))) == expected
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(0.002)
+        try:
+            with pytest.raises(torch.OutOfMemoryError):
+                generate(model, *padded(*[30000] * 16))
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        assert call(7) == expected[7]
+
+
+def test_hooks_adapters_and_dense_layers_keep_a_model_off_the_fused_step(build, device):
+    model, dense = build()
+    assert isinstance(engines.engine_of(model), engines.Engine)
+    generate(model, output_hidden_states=True, return_dict_in_generate=True, max_new_tokens=1)
+    assert isinstance(engines.engine_of(model), engines.Engine)
+    calls = []
+    with model.model.layers[1].mlp.register_forward_hook(lambda *_: calls.append(1)):
+        generate(model)
+    assert len(calls) == 6
+    model.model.layers[0].mlp.up_proj = dense.model.layers[0].mlp.up_proj.to(model.device)
+    assert engines.engine_of(model) == "a matrix of its layers is not quantized"
+    model.model.layers[0].mlp.up_proj = torch.nn.Sequential(model.model.layers[0].mlp.up_proj)
+    assert engines.engine_of(model) == "it holds a Sequential"
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:this model cannot be captured")
+@pytest.mark.parametrize("case", ["gpt2", "gemma2", "beams", "beams in a window", "adapter", "experts' beams"])
+def test_graph_replay_gives_the_eager_loops_tokens(case, build, monkeypatch):
+    family = {"beams": "llama", "adapter": "qwen3", "beams in a window": "mistral", "experts' beams": "qwen3_moe"}.get(
+        case, case
+    )
+    model, _ = build(family, **{"sliding_window": 9} if case == "gemma2" else {})
+    if case == "adapter":
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+        ).eval()
+    monkeypatch.setattr(replay, "_SLOTS_AT_ONCE", 16)
+    forward, calls = replay._Replaying._capture, []
+    monkeypatch.setattr(replay._Replaying, "_capture", lambda *given: (calls.append(1), forward(*given)))
+    ids, mask = padded(12, 5)
+    options = {"input_ids": ids.cuda(), "attention_mask": mask.cuda(), "num_beams": 3 if "beams" in case else 1}
+    options |= {"max_new_tokens": 60, "return_dict_in_generate": True, "output_logits": True}
+    result = model.generate(**options)
+    assert len(calls) == 2
+    monkeypatch.setattr(replay, "_can_replay", lambda *_: False)
+    expected = model.generate(**options)
+    torch.testing.assert_close(torch.stack(result.logits[:8]), torch.stack(expected.logits[:8]), atol=0.1, rtol=0)
+    assert [(type(a), a.keys.shape) for a in result.cache.layers] == [
+        (type(b), b.keys.shape) for b in expected.cache.layers
+    ]
+    if "beams" not in case:  # the steps after the cache has grown, against one pass over their tokens
+        mask = torch.nn.functional.pad(mask, (0, 59), value=1).cuda()
+        whole = model(
+            input_ids=result.sequences[:, :-1], attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp_min(0)
+        )
+        torch.testing.assert_close(result.logits[-1], whole.logits[:, -1], atol=0.25, rtol=0)
