@@ -21,7 +21,8 @@ from qgen.runtime.problem import Problem
 
 VERSION = 1
 HOPPER_TABLE = Path(str(files("qgen.runtime.cuda.plan") / "hopper.toml"))
-Table = dict[tuple[str, int, int], dict[range, Variant]]  # format, rows, columns -> tokens -> variant
+Section = tuple[str, int, int]  # a name, rows and columns
+Table = dict[Section, dict[range, Variant]]  # by the tokens
 
 _FLAG, _SPLITS = (False, True), range(1, 65)
 _KERNELS: dict[str, type[Variant]] = {"mmvq": Mmvq, "mmq_int8": Int8Mmq, "mmq_hopper": HopperMmq}
@@ -43,10 +44,16 @@ def table_path(gpu: Gpu) -> Path:
     return folder / (re.sub(r"[^a-z0-9_]+", "-", f"{gpu.name} {gpu.arch}".lower()) + ".toml")
 
 
+def section_of(problem: Problem) -> Section:
+    """Its name is the formats', followed by what is fused with them: that says what runs before and after."""
+    words = [segment.format.name for segment in problem.segments]
+    words += [f"{problem.top_k}of{problem.experts}"] * bool(problem.experts) + ["gated"] * problem.gated
+    words += [name for name in ("norm", "mix", "residual") if name in problem.operands]
+    return "-".join(words), sum(segment.rows for segment in problem.segments), problem.columns
+
+
 def tuned_variants(gpu: Gpu, problem: Problem) -> list[Variant]:
-    if problem.experts or problem.gated:
-        return []
-    entries = _table_for(gpu, table_path(gpu)).get((problem.format.name, problem.rows, problem.columns), {})
+    entries = _table_for(gpu, table_path(gpu)).get(section_of(problem), {})
     return [variant for tokens, variant in entries.items() if problem.tokens in tokens]
 
 

@@ -1,6 +1,6 @@
 """Finds, by timing them, the variants that beat the rules on this GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -25,21 +25,33 @@ def mmvq_variants(gpu: Gpu, tokens: int) -> Iterator[Mmvq]:
     depths = (1,) if gpu.has_wgmma else (1, 2, 3)
     fused = partial(Mmvq, tokens=tokens, strips=1)
     if tokens <= 2:
-        yield fused(registers=128, depth=2)
-        yield from (fused(registers=64, depth=depth, bulk=True) for depth in (2, 3))
-    if tokens == 1:
-        yield from (
-            fused(registers=64, depth=2),
-            fused(registers=128, depth=3),
-            fused(registers=64, depth=4, bulk=True),
+        yield from _with_late(fused(registers=64, depth=depth, bulk=True) for depth in (2, 3))
+        yield from _with_late(
+            [fused(registers=128, depth=2), fused(registers=64, depth=2), fused(registers=64, depth=1)]
         )
+    if tokens == 1:
+        yield from _with_late([fused(registers=128, depth=3), fused(registers=64, depth=4, bulk=True)])
         return
     tile = 4 if tokens <= 4 else 8 if tokens <= 8 else 16
     for strips, registers in [(1, 112), (2, 224)] if tile < 16 else [(1, 128), (2, 224), (2, 255)]:
         prepared = partial(Mmvq, tokens=tile, strips=strips, registers=registers)
         bulk = [prepared(depth=2, bulk=True)] if tile == 16 or strips == 1 else []
-        for variant in (*(prepared(depth=depth) for depth in depths), *bulk):
-            yield from (variant, replace(variant, late=True))
+        yield from _with_late([*(prepared(depth=depth) for depth in depths), *bulk])
+
+
+def _expert_variants(problem: Problem) -> Iterator[Mmvq]:
+    tokens_an_expert = problem.tokens / problem.experts
+    for resident in (1, 2):
+        mmvq = partial(Mmvq, strips=1, resident=resident)
+        if tokens_an_expert <= 2.5:
+            rings = [(2, True), (3, True), (1, False), (2, False)]
+            yield from _with_late(mmvq(tokens=1, registers=64, depth=depth, bulk=bulk) for depth, bulk in rings)
+        if 0.2 < tokens_an_expert <= 16:
+            yield from (mmvq(tokens=8, registers=112, depth=depth) for depth in (1, 2))
+
+
+def _with_late(variants: Iterable[Mmvq]) -> Iterator[Mmvq]:
+    return (replace(variant, late=late) for variant in variants for late in (False, True))
 
 
 def _mmq_variants(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
@@ -57,8 +69,12 @@ def _mmq_variants(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
 
 def candidates(gpu: Gpu, problem: Problem) -> dict[Variant | None, Plan]:
     """None stands for the rules' choice."""
-    variants: list[Variant] = [*mmvq_variants(gpu, problem.tokens)] if problem.tokens <= 2 * MMVQ_TOKENS else []
-    if problem.tokens > MMVQ_TOKENS:
+    variants: list[Variant] = []
+    if problem.experts:
+        variants += _expert_variants(problem)
+    elif problem.tokens <= 2 * MMVQ_TOKENS:
+        variants += mmvq_variants(gpu, problem.tokens)
+    if problem.tokens > max(MMVQ_TOKENS, problem.experts // 2):
         variants += _mmq_variants(gpu, problem)
     plans: dict[Variant | None, Plan] = {None: plan_by_rule(gpu, problem)}
     return plans | {variant: plan for variant in variants if (plan := variant.plan(gpu, problem))}
@@ -72,13 +88,13 @@ class Result(NamedTuple):
 def best_variants(gpu: Gpu, rotation: Rotation) -> dict[range, Result]:
     plans = {span: candidates(gpu, rotation.problem(span[-1])) for span in SPANS}
     rotation.device.compile(plan for group in plans.values() for plan in group.values())
-    return {span: _best(Workload(rotation, span[-1]), plans[span]) for span in SPANS}
+    return {span: best_of(plans[span], Workload(rotation, span[-1]).time, _NOISE) for span in SPANS}
 
 
-def _best(workload: Workload, plans: dict[Variant | None, Plan]) -> Result:
-    """One round finds the two best, and a longer measurement sets them against the rules."""
-    finalists = sorted(plans, key=lambda variant: workload.time(plans[variant], rounds=1))[:2]
-    times = {variant: workload.time(plans[variant], rounds=3) for variant in (None, *finalists)}
+def best_of(plans: dict[Variant | None, Plan], time: Callable[[Plan, int], float], noise: float) -> Result:
+    """One round of `time` finds the two best, and a longer measurement sets them against the rules."""
+    finalists = sorted(plans, key=lambda variant: time(plans[variant], 1))[:2]
+    times = {variant: time(plans[variant], 3) for variant in (None, *finalists)}
     best = min(times, key=times.__getitem__)
     gain = 1 - times[best] / times[None]
-    return Result(best, gain) if gain > _NOISE else Result(None, 0)
+    return Result(best, gain) if gain > noise else Result(None, 0)
