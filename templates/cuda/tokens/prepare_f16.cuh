@@ -50,9 +50,22 @@ QGEN_DEVICE uint4 transposed(const float (&v)[8], float gain) {
     return {pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 
+// Calls `visit` with each of this thread's chunks. The first ones are in registers, and any others are read again.
+template <bool HAS_NORM, int KEPT, class Visit>
+QGEN_DEVICE void each_chunk(const Product &p, const uint8_t *input, const Chunk<HAS_NORM> (&kept)[KEPT], Visit visit) {
+    const int chunks = p.panels() * TILE_COLUMNS / 8;
+    QGEN_UNROLL for (int i = 0; i < KEPT; i++)
+        if (const int chunk = threadIdx.x + i * blockDim.x; chunk < chunks) visit(chunk, kept[i]);
+    QGEN_ROLLED for (int chunk = threadIdx.x + KEPT * blockDim.x; chunk < chunks; chunk += blockDim.x) {
+        Chunk<HAS_NORM> values;
+        values.load(p, input, chunk);
+        visit(chunk, values);
+    }
+}
+
 // A norm's division by the RMS joins the token's scale.
 template <bool HAS_NORM> QGEN_DEVICE void prepare_f16(const Product &p) {
-    constexpr int KEPT = HAS_NORM ? 2 : 4;  // chunks that stay in a thread's registers; any others are read twice
+    constexpr int KEPT = HAS_NORM ? 2 : 4;
     let_next_kernel_start();
     const int token = blockIdx.x, chunks = p.panels() * TILE_COLUMNS / 8;
     const uint8_t *input = input_of(p, token);
@@ -65,19 +78,10 @@ template <bool HAS_NORM> QGEN_DEVICE void prepare_f16(const Product &p) {
     QGEN_UNROLL for (int i = 0; i < KEPT; i++) kept[i].load(p, input, threadIdx.x + i * blockDim.x);
     const int place = place_of(p, token), line = place % p.tile_tokens;
     if (place < 0) return;
-    const auto each_chunk = [&](auto visit) {
-        QGEN_UNROLL for (int i = 0; i < KEPT; i++)
-            if (const int chunk = threadIdx.x + i * blockDim.x; chunk < chunks) visit(chunk, kept[i]);
-        QGEN_ROLLED for (int chunk = threadIdx.x + KEPT * blockDim.x; chunk < chunks; chunk += blockDim.x) {
-            Chunk<HAS_NORM> values;
-            values.load(p, input, chunk);
-            visit(chunk, values);
-        }
-    };
 
     float v[8];
     float2 sizes = {};
-    each_chunk([&](int, const Chunk<HAS_NORM> &values) {
+    each_chunk(p, input, kept, [&](int, const Chunk<HAS_NORM> &values) {
         values.convert(p, v);
         QGEN_UNROLL for (int i = 0; i < 8; i++) sizes.x = larger_magnitude(sizes.x, v[i]);
         if (HAS_NORM) sizes.y += values.squares(p);
@@ -87,7 +91,7 @@ template <bool HAS_NORM> QGEN_DEVICE void prepare_f16(const Product &p) {
     if (threadIdx.x == 0) p.in_scratch<float>(p.token_scales_at)[place] = inverse_of_power(gain) * norming;
 
     uint4 *tile = p.in_scratch<uint4>(0) + int64_t(place - line) * chunks;
-    each_chunk([&](int chunk, const Chunk<HAS_NORM> &values) {
+    each_chunk(p, input, kept, [&](int chunk, const Chunk<HAS_NORM> &values) {
         values.convert(p, v);
         tile[(int64_t(chunk / 8) * p.tile_tokens + line) * 8 + (chunk ^ line) % 8] = transposed(v, gain);
     });

@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 from support import every_format, unlike_formats
 
-from qgen.codegen.targets.cuda import kernels
+from qgen.codegen.targets.cuda import kernels, step_kernels
 from qgen.runtime.cuda.compilers import cuda_compiler
 from qgen.runtime.cuda.gpus import REGISTERS, TYPICAL
 from qgen.runtime.cuda.plan.rules import plan_for
@@ -23,8 +23,14 @@ def test_each_strategy_compiles_for_each_architecture(fmt, gpu):
 @pytest.mark.parametrize("arch", TYPICAL)
 def test_the_other_kernels_compile_for_each_architecture(arch):
     fmt = unlike_formats.args[1][0]
-    others = [kernel for kernel in vars(kernels).values() if isinstance(kernel, kernels.Kernel)]
+    others = [kernel for kernel in (vars(kernels) | vars(step_kernels)).values() if isinstance(kernel, kernels.Kernel)]
     folded = kernels.mmvq(fmt, tokens=4, strips=1, bulk=False, depth=2, registers=112)
+    settings = {"tokens": 1, "strips": 1, "bulk": False, "depth": 2, "registers": 64}
+    others += [kernels.prepare_normed_int8(16), kernels.mmvq(fmt, **settings, mixes=True)]
+    if arch in ("sm_75", "sm_90a", "sm_120"):  # the oldest, the one with clusters, and the newest
+        others += [kernels.segmented([kernels.mmvq(own, **settings) for own in unlike_formats.args[1][:2]])]
+        others += [step_kernels.attend_step(96, rows=3, warps=4), step_kernels.finish_heads(96)]
+        others += [step_kernels.attend_prompt(96, query_tiles=1, key_tiles=2)]
     for kernel in (*others, kernels.row_gains(fmt), kernels.dequantize(fmt), folded):
         assert cuda_compiler("nvrtc").build(kernel, arch).startswith(b"\x7fELF")
 
