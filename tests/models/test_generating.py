@@ -176,7 +176,7 @@ class TestTheFusedStep:
     def test_stop_tokens_padding_streamers_and_criteria(self, build, device):
         model, prompts = build()[0], padded(4, 4)[0]
         free, streamed = generate(model, prompts), []
-        stop = int(free[0, 5])
+        stop = int(free[0, 4])
         streamer = type(
             "Streamer",
             (),
@@ -184,7 +184,7 @@ class TestTheFusedStep:
         )
         criteria = [lambda ids, scores: (ids.shape[1] >= 8) & (ids[:, -1] >= 0)]
         result = generate(model, prompts, eos_token_id=stop, streamer=streamer(), stopping_criteria=criteria)
-        assert result.tolist() == [[*free[0, :6].tolist(), 0, 0], free[1, :8].tolist()]
+        assert result.tolist() == [[*free[0, :5].tolist(), 0, 0, 0], free[1, :8].tolist()]
         assert streamed == [prompts.tolist(), *result[:, 4:].T.tolist(), None]
         assert stop not in generate(model, prompts, eos_token_id=stop, min_new_tokens=6)[0, 4:]
 
