@@ -99,7 +99,7 @@ PRODUCT = Struct(
         Member("ids_are_settled", INT, "mixed MMVQ: whether the ids were complete before this kernel could start"),
         Member("first_place", INT, "of its thread blocks, in a launch of several products (segments.cuh)"),
         Member("is_ragged", INT, "whether y, or an operand like it, has a token that is not aligned to 4 values"),
-        Member("is_plain", INT, "whether y is the sums and at most a residual, and takes aligned stores"),
+        Member("is_plain", INT, "whether the epilogue has at most a SiLU gate and a residual, and y is aligned"),
     ),
 )
 

@@ -4,7 +4,6 @@ from qgen.codegen.arguments import TYPE
 from qgen.codegen.structs import FLOAT, INT, INT64, UINT32, Address, Enum, Member, Struct, members
 
 TILE_PLACES = 16  # the positions, or the queries, of one tile of attention
-MAX_PIECES = 16  # of one pass over prompts
 MAX_BANS = 1024
 CHOSEN_STEPS = 4  # that the host may be behind the device
 
@@ -34,8 +33,11 @@ ATTENTION = Struct(
         Member("qkv", Address(), "[tokens][heads + 2 * key_heads][size]"),
         Member("y", Address(is_written=True), "[tokens][heads][size]"),
         Member("sequences", Address("Sequence", is_constant=True)),
+        Member("pieces", Address("Piece", is_constant=True)),
         Member("frequencies", Address("float", is_constant=True), "[size / 2], in radians a position"),
-        *members(Address(is_constant=True), "q_bias k_bias v_bias q_norm k_norm", "each may be null"),
+        *members(
+            Address(is_constant=True), "q_bias k_bias v_bias q_norm k_norm", "the biases may be null, and both norms"
+        ),
         Member("scratch", Address(is_written=True), "the splits' parts, or the prompts' queries as [head][tile]"),
         Member("counters", Address("uint32_t", is_written=True), "zeros, which a kernel leaves as zeros"),
         Member("type", TYPE, "of qkv and y"),
@@ -48,7 +50,6 @@ ATTENTION = Struct(
         Member("splits", INT, "decoding: the thread blocks that share out one key head's positions"),
         Member("in_cluster", INT, "whether those form a cluster"),
         *members(INT, "piece_count query_tiles"),
-        Member("pieces", PIECE, length=MAX_PIECES),
     ),
 )
 

@@ -12,7 +12,7 @@ from qgen.runtime.device import Device
 from qgen.runtime.problem import Plan, round_up
 
 _DIVISORS = {member.name for member in PRODUCT.members if member.type is DIVISOR}
-_PLAIN = {"x", "norm", "residual", "y"}  # the operands that the epilogue's plain loops provide for
+_PLAIN = {"x", "ids", "norm", "mix", "residual", "y"}  # the operands that the epilogue's PlainEnding provides for
 
 
 class Launcher:
@@ -99,9 +99,8 @@ def _product(
             stride = (_token_stride(layout) or 0) // layout.item_bytes
             numbers[f"{name}_gap"] = stride - rows
             numbers["is_ragged"] |= bool(stride % 4 or (layout.phase // layout.item_bytes + first_row) % 4)
-    numbers["is_plain"] = (
-        set(layouts) <= _PLAIN and not problem.activation and not numbers["is_ragged"] and rows % 4 == 0
-    )
+    is_aligned, is_final = rows % 4 == 0 and not numbers["is_ragged"], "unmixed_at" not in numbers
+    numbers["is_plain"] = set(layouts) <= _PLAIN and problem.activation in (None, "silu") and is_aligned and is_final
     if ids := layouts.get("ids"):
         numbers["id_bytes"] = ids.item_bytes
     if x:

@@ -67,7 +67,7 @@ struct Product {
     int ids_are_settled;  // mixed MMVQ: whether the ids were complete before this kernel could start
     int first_place;  // of its thread blocks, in a launch of several products (segments.cuh)
     int is_ragged;  // whether y, or an operand like it, has a token that is not aligned to 4 values
-    int is_plain;  // whether y is the sums and at most a residual, and takes aligned stores
+    int is_plain;  // whether the epilogue has at most a SiLU gate and a residual, and y is aligned
 
     // A strip is 16 rows, a panel is 256 columns, and a tile is where the two cross.
     QGEN_DEVICE int strips() const { return uint32_t(rows + TILE_ROWS - 1) / TILE_ROWS; }

@@ -96,12 +96,12 @@ template <int SIZE, int ROWS, int WARPS> QGEN_DEVICE void attend_step(const Atte
 
     // Only the first split needs the new key and value. Rows without a query stay as they are: they affect no other.
     const int jobs = split ? ROWS : ROWS + 2;
-    Head<SIZE> heads[JOBS];
+    Head<SIZE, 1> heads[JOBS];
     QGEN_UNROLL for (int i = 0; i < JOBS; i++) {
         const int job = smaller(warp + i * WARPS, jobs - 1);
         heads[i].describe(a, job < ROWS ? first_head + job : a.heads + (job - ROWS) * a.key_heads + key_head);
     }
-    const Turns<SIZE> turns(a, position);
+    const Turns<SIZE, 1> turns(a, position);
     if (a.in_cluster) wait_for_cluster();  // all of its shared memory now exists
     wait_for_inputs();
 
@@ -111,7 +111,7 @@ template <int SIZE, int ROWS, int WARPS> QGEN_DEVICE void attend_step(const Atte
         if (job >= jobs) break;
         heads[i].finish(a, turns);
         heads[i].store(job < ROWS ? queries : fresh, job < ROWS ? job : job - ROWS);
-        if (job >= ROWS) heads[i].append(a, sequence, position);
+        if (job >= ROWS) heads[i].store(heads[i].tile_in_cache(a, sequence, position), position % TILE_PLACES);
     }
     sync_threads();
 

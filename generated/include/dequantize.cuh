@@ -18,6 +18,7 @@ template <class F> QGEN_DEVICE void dequantize(const Product &p) {
     const uint32_t *table = stage_table<F>(shared_memory());
     sync_threads();
     wait_for_inputs();
+    let_next_kernel_start();  // no sooner: a step begins here, and its kernels read the sequences before they wait
     const int64_t warp = thread_in_grid() / 32, token = warp / p.panels() * 8 + quad_index();
     const int panel = int(warp % p.panels());
     const int64_t id = token >= p.tokens ? 0 : p.ids ? id_of(p, token) : token;

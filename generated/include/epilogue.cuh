@@ -44,45 +44,70 @@ QGEN_DEVICE void deliver(const Product &p, int64_t token, int row, float4 v) {
         store_result(p, token, row, v);
 }
 
-// `sum_of(0)` gives the rows' sums, and `sum_of(1)` those of the gate.
-template <class Sums> QGEN_DEVICE void finish(const Product &p, int expert, int64_t token, int row, Sums sum_of) {
-    if (row >= p.rows) return;
-    const int64_t bias_index = index_in(p, 0, expert, row);
+QGEN_DEVICE float4 gated(Activation activation, float4 v, float4 g) {
+    return v * float4{activated(activation, g.x), activated(activation, g.y), activated(activation, g.z), activated(activation, g.w)};
+}
+
+// The usual case, p.is_plain, in few instructions that lie together.
+struct PlainEnding {
+    FourValues residual = {};
+
+    QGEN_DEVICE void fetch(const Product &p, int64_t token, int row) {
+        residual.load(p.type_of(p.residual_type), p.residual, index_in(p, p.residual_gap, token, row));
+    }
+    template <class Sums>
+    QGEN_DEVICE void finish(const Product &p, int64_t token, int row, bool has_gate, bool has_residual, Sums sum_of) const {
+        float4 v = sum_of(0);
+        if (has_gate) v = gated(SILU, v, sum_of(1));
+        if (has_residual) v = v + residual.convert(p.type_of(p.residual_type));
+        store_aligned_four(p.type_of(p.y_type), p.y, index_in(p, p.y_gap, token, row), v);
+    }
+};
+
+template <class Sums> QGEN_DEVICE void finish_any(const Product &p, int expert, int64_t token, int row, Sums sum_of) {
+    const int64_t bias_index = index_in(p, 0, expert, row), index = index_in(p, p.gate_sums_gap, token, row);
     float4 v = sum_of(0);
     if (p.bias) v = v + load_rows(p, p.bias, p.bias_type, bias_index, row);
     if (p.activation != UNGATED) {
-        const int64_t index = index_in(p, p.gate_sums_gap, token, row);
-        float4 g = p.gate_sums ? load_rows(p, p.gate_sums, p.gate_sums_type, index, row) : sum_of(1);
-        if (p.gate_bias) g = g + load_rows(p, p.gate_bias, p.gate_bias_type, bias_index, row);
-        const auto gate = [&](float sum) { return activated(p.activation, sum); };
-        v = v * float4{gate(g.x), gate(g.y), gate(g.z), gate(g.w)};
+        float4 g = QGEN_RARELY(p.gate_sums) ? load_rows(p, p.gate_sums, p.gate_sums_type, index, row) : sum_of(1);
+        if (QGEN_RARELY(p.gate_bias)) g = g + load_rows(p, p.gate_bias, p.gate_bias_type, bias_index, row);
+        v = gated(p.activation, v, g);
     }
     deliver(p, token, row, v);
 }
 
+// `sum_of(0)` gives the rows' sums, and `sum_of(1)` those of the gate.
+template <class Sums> QGEN_DEVICE void finish(const Product &p, int expert, int64_t token, int row, Sums sum_of) {
+    if (row >= p.rows) return;
+    if (QGEN_RARELY(!p.is_plain)) return finish_any(p, expert, token, row, sum_of);
+    PlainEnding ending;
+    if (p.residual) ending.fetch(p, token, row);
+    ending.finish(p, token, row, p.activation, p.residual, sum_of);
+}
+
 // The same for the tokens n = first, first + step, ... below `count` of a tile. `sum_of` takes n and the matrix.
-// A plain product's loops have no branch but on types, and keep many loads of its residual in flight.
+// A plain product has a loop of its own, which keeps many loads in flight and has no branch but on types.
 template <class Tile, class Sums>
 QGEN_DEVICE void finish_tokens(const Product &p, const Tile &tile, int first, int step, int row, Sums sum_of) {
     constexpr int IN_FLIGHT = 8;
+    const auto sums_of = [&](int n) { return [=](int matrix) { return sum_of(n, matrix); }; };
     if (row >= p.rows) return;
-    const auto store = [&](int n, float4 v) {
-        store_aligned_four(p.type_of(p.y_type), p.y, index_in(p, p.y_gap, tile.first + n, row), v);
-    };
-    if (!p.is_plain) {
-        QGEN_ROLLED for (int n = first; n < tile.count; n += step)
-            finish(p, tile.expert, tile.token(p, n), row, [&](int matrix) { return sum_of(n, matrix); });
+    if (!p.is_plain || p.routes_at || (p.activation && p.residual)) {
+        QGEN_ROLLED for (int n = first; n < tile.count; n += step) finish(p, tile.expert, tile.token(p, n), row, sums_of(n));
+    } else if (p.activation) {
+        QGEN_IN_FOURS for (int n = first; n < tile.count; n += step)
+            PlainEnding().finish(p, tile.first + n, row, true, false, sums_of(n));
     } else if (!p.residual) {
-        QGEN_IN_FOURS for (int n = first; n < tile.count; n += step) store(n, sum_of(n, 0));
+        QGEN_IN_FOURS for (int n = first; n < tile.count; n += step)
+            PlainEnding().finish(p, tile.first + n, row, false, false, sums_of(n));
     } else {
-        const Type type = p.type_of(p.residual_type);
         QGEN_ROLLED for (; first < tile.count; first += IN_FLIGHT * step) {
-            FourValues residuals[IN_FLIGHT] = {};
+            PlainEnding endings[IN_FLIGHT];
+            QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++)
+                if (const int n = first + i * step; n < tile.count) endings[i].fetch(p, tile.first + n, row);
             QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++)
                 if (const int n = first + i * step; n < tile.count)
-                    residuals[i].load(type, p.residual, index_in(p, p.residual_gap, tile.first + n, row));
-            QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++)
-                if (const int n = first + i * step; n < tile.count) store(n, sum_of(n, 0) + residuals[i].convert(type));
+                    endings[i].finish(p, tile.first + n, row, false, true, sums_of(n));
         }
     }
 }

@@ -31,8 +31,9 @@ struct Attention {
     const uint8_t *qkv;  // [tokens][heads + 2 * key_heads][size]
     uint8_t *y;  // [tokens][heads][size]
     const Sequence *sequences;
+    const Piece *pieces;
     const float *frequencies;  // [size / 2], in radians a position
-    const uint8_t *q_bias;  // each may be null
+    const uint8_t *q_bias;  // the biases may be null, and both norms
     const uint8_t *k_bias;
     const uint8_t *v_bias;
     const uint8_t *q_norm;
@@ -52,7 +53,6 @@ struct Attention {
     int in_cluster;  // whether those form a cluster
     int piece_count;
     int query_tiles;
-    Piece pieces[16];
 };
 
 // A product with a matrix of plain floats, which may go on to choose each token's experts.
@@ -114,7 +114,7 @@ struct Choice {
 
 static_assert(sizeof(Sequence) == 24);
 static_assert(sizeof(Piece) == 20);
-static_assert(sizeof(Attention) == 464);
+static_assert(sizeof(Attention) == 152);
 static_assert(sizeof(Dense) == 104);
 static_assert(sizeof(Ban) == 8);
 static_assert(sizeof(Sampling) == 8224);

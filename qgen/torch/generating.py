@@ -23,3 +23,11 @@ def _beam_search(original: Method, model: Any, input_ids: Any, **settings: Any) 
     from qgen.models.generation import replay
 
     return replay.decode(original, model, input_ids, **settings)
+
+
+@around("transformers.generation.utils.GenerationMixin.generate")
+def _generate(original: Method, model: Any, *arguments: Any, **options: Any) -> Any:
+    from qgen.models.generation import head_start
+
+    with head_start.reading_ahead(model, arguments, options):
+        return original(model, *arguments, **options)

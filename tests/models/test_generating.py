@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import gc
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -13,7 +14,7 @@ import qgen
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
-from qgen.models.generation import engines, fused, places, replay  # noqa: E402
+from qgen.models.generation import engines, fused, head_start, places, replay  # noqa: E402
 from qgen.runtime.cuda.step import batch  # noqa: E402
 from qgen.runtime.cuda.step.transformer import Tiles  # noqa: E402
 from qgen.torch import Embedding, Linear, Packed  # noqa: E402
@@ -57,6 +58,8 @@ class Emulated(places.Place):
     @contextmanager
     def current(self):
         yield 0
+
+    aside = current
 
 
 @pytest.fixture
@@ -208,12 +211,24 @@ class TestTheFusedStep:
 
     def test_the_cache_grows_with_the_text(self, build, device, monkeypatch):
         monkeypatch.setattr("qgen.runtime.cuda.step.cache._PLACES_AT_ONCE", 16)
-        monkeypatch.setattr(fused, "_FIRST_ROOM", 1)
+        monkeypatch.setattr(head_start, "FIRST_ROOM", 1)
         model, dense = build(max_position_embeddings=1 << 30)
         assert divergence(with_logits(model, max_new_tokens=9), dense) < 3e-3
 
+    def test_prompts_of_other_lengths_and_a_wrong_guess_at_the_prompt(self, build, device):
+        model, dense = build("qwen3_moe")
+        for length in (5, 70, 9, 65):
+            assert divergence(with_logits(model, *padded(length), max_new_tokens=1), dense) < 3e-3
+        ids = torch.tensor([[0, 0, 7, 9]])  # without a mask, transformers hides the padding
+        result = model.generate(
+            ids.to(model.device), max_new_tokens=2, return_dict_in_generate=True, output_logits=True
+        )
+        assert divergence(result, dense, ids.bool().long()) < 3e-3
+
     def test_a_change_to_the_model_is_seen(self, build, device):
         model, dense = build()
+        generate(model, max_new_tokens=2)
+        model = pickle.loads(pickle.dumps(model))
         generate(model, max_new_tokens=2)
         for twin in (model, dense):
             twin.model.norm.weight = torch.nn.Parameter(-twin.model.norm.weight, requires_grad=False)

@@ -3,13 +3,14 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
 
 from qgen.models.generation import places
-from qgen.models.generation.structure import Structure, fingerprint
+from qgen.models.generation.structure import Structure
+from qgen.models.generation.watching import Watch
 from qgen.runtime.cuda.step.batch import Batch
 from qgen.runtime.cuda.step.calls import Runner
+from qgen.torch.packed import packed_in
 
 _IDLE_BATCHES = 4
 
@@ -37,20 +38,34 @@ class Engine:
             self._idle = [*self._idle, batch][-_IDLE_BATCHES:]
 
 
-_engines: WeakKeyDictionary[Any, tuple[list[object], Engine | str]] = WeakKeyDictionary()
+class _Known(NamedTuple):
+    """It is kept in the model, so that it ends with it."""
+
+    watch: Watch
+    engine: Engine | str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the model holds an empty tuple in its place."""
+        return tuple, ()
 
 
 def engine_of(model: Any) -> Engine | str:
     """The model's engine, or why it can have none."""
-    if not (place := places.place_of(model)):
-        return "it is not on a GPU"
-    if (marks := fingerprint(model)) is None:
-        return "it has hooks"
-    known, engine = _engines.get(model, (None, ""))
-    if known != marks:
+    known: _Known | None = vars(model).get("_qgen_engine")
+    if not known or known.watch.has_changed():
+        forget(model)
+        if not (place := places.place_of(model)):
+            return "it is not on a GPU"
+        if not packed_in(model):
+            return "it has no quantized layer"
         try:
-            engine = Engine(model, place)
+            known = _Known(Watch(model), Engine(model, place))
         except places.Unfit as reason:
-            engine = str(reason)
-        _engines[model] = marks, engine
-    return engine
+            known = _Known(Watch(model), str(reason))
+        vars(model)["_qgen_engine"] = known
+    return "it has hooks" if known.watch.has_hooks(model) else known.engine
+
+
+def forget(model: Any) -> None:
+    """Frees its engine. The next one plans anew."""
+    vars(model).pop("_qgen_engine", None)

@@ -1,6 +1,7 @@
 """transformers' loop for greedy choice and sampling, on the fused step."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +13,13 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
-from qgen.models.generation import caches
+from qgen.models.generation import caches, head_start
 from qgen.models.generation.engines import Engine, engine_of
+from qgen.models.generation.head_start import FIRST_ROOM
 from qgen.models.generation.settings import sampling_for
 from qgen.runtime.cuda.step.batch import Batch, Sampling
 from qgen.runtime.operations import checked_ids
 
-_FIRST_ROOM = 256  # tokens that the cache is made for beyond the prompt; it grows when they are used up
 _KNOWN_INPUTS = {"attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep"}
 
 
@@ -77,19 +78,29 @@ class Request:
         self._scores: list[Tensor] | None = [] if keeps and self.config.output_scores else None
         self._logits: list[Tensor] | None = [] if keeps and self.config.output_logits else None
         self._steps = max(1, self.config.max_length - self._prompt.shape[1])
+        # These are read before the prompts are awaited, since they are on the GPU.
+        ends = [criterion for criterion in self.criteria if type(criterion) is transformers.EosTokenCriteria]
+        self._stops = {token for criterion in ends for token in criterion.eos_token_id.reshape(-1).tolist()}
+        self._other_criteria = [one for one in self.criteria if one not in ends and not self._is_length(one)]
+        pads = any(hasattr(criterion, "eos_token_id") for criterion in self.criteria)
+        self._pad = int(self.config._pad_token_tensor) if pads else None
 
     def run(self) -> Any:
         vocabulary, new = self.engine.transformer.vocabulary, self.mask.shape[1] - self._past
         prompts = [ids[-new:][real[-new:]] for ids, real in zip(self._prompt, self.mask, strict=True)]
         prompts = [checked_ids(ids, 0, vocabulary, "token") for ids in prompts]
-        with self.engine.place.current() as stream, self.engine.batch(len(prompts)) as batch:
-            sampling, room = self._sampling(), min(self._steps - 1, _FIRST_ROOM)
-            batch.start(sampling or Sampling(), stream, [ids[(ids >= 0) & (ids < vocabulary)] for ids in self._prompt])
+        with self.engine.place.current() as stream, ExitStack() as stack:
+            sampling, ready = self._sampling(), head_start.taken(self.engine, [] if self._past else prompts)
+            batch = ready or stack.enter_context(self.engine.batch(len(prompts)))
+            batch.stream = stream
             if self._past:
-                batch.cache.reserve(int(self.mask.sum(axis=1).max()) + room, stream)
+                batch.cache.reserve(int(self.mask.sum(axis=1).max()) + FIRST_ROOM, stream)
                 caches.take_from(self.cache, torch.from_numpy(self.mask[:, : self._past]), self._tiles(batch))
                 batch.rewind(self.mask[:, : self._past].sum(axis=1).tolist())
-            batch.read(prompts, room)
+            if not ready:
+                batch.read(prompts, FIRST_ROOM)
+            batch.set_sampling(sampling or Sampling(), [ids[(ids >= 0) & (ids < vocabulary)] for ids in self._prompt])
+            batch.choose()
             self._write(self._chosen_on_the_device(batch) if sampling else self._chosen_by_torch(batch))
             if self.config.return_dict_in_generate or getattr(self.cache, "_is_user_defined", False):
                 self._update_cache(batch, has_other_tokens=bool(sampling))
@@ -133,11 +144,7 @@ class Request:
 
     def _write(self, chosen: Iterator[Array]) -> None:
         """Takes tokens until every sequence has met a stopping criterion."""
-        ends = [criterion for criterion in self.criteria if type(criterion) is transformers.EosTokenCriteria]
-        stops = {token for criterion in ends for token in criterion.eos_token_id.reshape(-1).tolist()}
-        others = [criterion for criterion in self.criteria if criterion not in ends and not self._is_length(criterion)]
-        pads = any(hasattr(criterion, "eos_token_id") for criterion in self.criteria)
-        pad, has_ended = int(self.config._pad_token_tensor) if pads else None, np.zeros(len(self._prompt), bool)
+        stops, others, pad, has_ended = self._stops, self._other_criteria, self._pad, np.zeros(len(self._prompt), bool)
         for step, tokens in enumerate(chosen):
             if pad is not None and has_ended.any():
                 tokens[has_ended] = pad

@@ -63,6 +63,16 @@ class Place(Nowhere):
         with torch.cuda.device(self.torch_device), self.backend:
             yield torch.cuda.current_stream().cuda_stream
 
+    @contextmanager
+    def aside(self) -> Iterator[int]:
+        """Gives a stream that starts after the work of torch's. When the block ends, torch's waits for it."""
+        own, side = torch.cuda.current_stream(self.torch_device), torch.cuda.Stream(self.torch_device)
+        side.wait_stream(own)
+        try:
+            yield side.cuda_stream
+        finally:
+            own.wait_stream(side)
+
 
 def place_of(model: Any) -> Place | None:
     return Place(model.device) if model.device.type == "cuda" else None

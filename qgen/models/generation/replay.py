@@ -13,7 +13,7 @@ from transformers.cache_utils import StaticLayer
 
 from qgen.codegen.errors import Error
 from qgen.models.generation import caches
-from qgen.models.generation.structure import fingerprint
+from qgen.models.generation.watching import Watch
 from qgen.runtime.devices import open_cuda_backend
 from qgen.runtime.problem import round_up
 from qgen.torch.packed import packed_in
@@ -43,7 +43,7 @@ def _can_replay(model: Any, settings: dict[str, Any]) -> bool:
     wants_more = config.output_attentions or config.output_hidden_states or config.is_assistant
     is_static = model._can_compile_fullgraph and model.config._attn_implementation in ("sdpa", "eager")
     has_cache = bool(settings.get("use_cache")) and caches.is_plain(settings.get("cache"))
-    return is_static and has_cache and not wants_more and not model.training and fingerprint(model) is not None
+    return is_static and has_cache and not wants_more and not model.training and not Watch(model).has_hooks(model)
 
 
 class _Cudnn:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
 
 from qgen.codegen.targets.cuda.step_kernels import MAX_VOCABULARY
 from qgen.models.architectures import BY_MODEL_TYPE
@@ -19,31 +18,6 @@ from qgen.torch.packed import Packed
 _OURS = (Packed, Linear, OutputLayer, DenseOutputLayer, Embedding, Experts, GatedMlp)
 _TORCHS = (nn.ModuleList, nn.Embedding, nn.Linear, nn.SiLU)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-
-
-def fingerprint(model: nn.Module) -> list[object] | None:
-    """It changes when a module or the memory of a tensor does. None if a hook must see the modules called.
-
-    It is taken on every call, so it reads the modules' dictionaries directly.
-    """
-    marks, waiting = list[object](), [model]
-    for module in waiting:
-        own = module.__dict__
-        if "forward" in own or ((own["_forward_hooks"] or own["_forward_pre_hooks"]) and _has_users_hooks(module)):
-            return None
-        marks += type(module), own.get("format"), own.get("shape")
-        for tensors in (own["_parameters"], own["_buffers"]):
-            if tensors:
-                marks += [(tensor.data_ptr(), tensor.dtype) for tensor in tensors.values() if tensor is not None]
-        if own["_modules"]:
-            waiting += filter(lambda child: child is not None, own["_modules"].values())
-    return None if _has_any_global_hook() else marks  # type: ignore[no-untyped-call]
-
-
-def _has_users_hooks(module: nn.Module) -> bool:
-    """transformers leaves idle hooks of its own behind, as when hidden states have once been asked for."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return not all(getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
 
 
 class Structure:

@@ -1,5 +1,7 @@
 """The launches of the attention kernels."""
 
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from qgen.codegen.errors import Error
@@ -34,12 +36,16 @@ class StepAttention(NamedTuple):
 
 def step_attention(gpu: Gpu, heads: Heads, sequences: int, length: int) -> StepAttention:
     """`length` is the longest sequence's. Few lengths change the answer, so that few graphs are needed."""
+    return _step_attention(gpu, heads, sequences, tiles=divide_up(length, TILE_PLACES))
+
+
+@lru_cache(maxsize=4096)
+def _step_attention(gpu: Gpu, heads: Heads, sequences: int, tiles: int) -> StepAttention:
     size, rows = heads.size, heads.rows
     groups, part_bytes = sequences * heads.queries // rows, step_kernels.parts(size, rows).bytes
     fitting = [n for n in (8, 4, 2, 1) if step_kernels.step_memory(size, rows, n).bytes <= gpu.shared_bytes_for(2)]
     warps = max(fitting, default=1)
-    shared, tiles = step_kernels.step_memory(size, rows, warps).bytes, divide_up(length, TILE_PLACES)
-    splits = 1
+    shared, splits = step_kernels.step_memory(size, rows, warps).bytes, 1
     while splits < _MOST_SPLITS and splits * warps < tiles and 2 * splits * groups <= gpu.multiprocessors:
         splits *= 2
     if gpu.has_clusters and tiles <= _CLUSTER_TILES * _LARGEST_CLUSTER * warps:
@@ -51,7 +57,7 @@ def step_attention(gpu: Gpu, heads: Heads, sequences: int, length: int) -> StepA
     return StepAttention(launch, splits, groups * splits * part_bytes)
 
 
-def prompt_attention(gpu: Gpu, heads: Heads, counts: list[int]) -> tuple[Launch, Launch]:
+def prompt_attention(gpu: Gpu, heads: Heads, counts: Sequence[int]) -> tuple[Launch, Launch]:
     """For pieces of so many tokens. Two tiles of queries for each warp halve the reading, if the GPU stays busy."""
     tile_bytes = step_kernels.head_tile(heads.size).bytes
     large_blocks = heads.queries * sum(counts) // (2 * PROMPT_WARPS * TILE_PLACES)
@@ -60,6 +66,6 @@ def prompt_attention(gpu: Gpu, heads: Heads, counts: list[int]) -> tuple[Launch,
         if (shared := (PROMPT_WARPS * query_tiles + 2 * key_tiles) * tile_bytes) <= gpu.shared_bytes:
             kernel = step_kernels.attend_prompt(heads.size, query_tiles=query_tiles, key_tiles=key_tiles)
             runs = divide_up(max(counts), PROMPT_WARPS * query_tiles * TILE_PLACES)
-            finishing = Launch(step_kernels.finish_heads(heads.size), grid=sum(counts))
+            finishing = Launch(step_kernels.finish_heads(heads.size), grid=sum(counts), threads=128)
             return finishing, Launch(kernel, runs * len(counts) * heads.queries, kernel.threads, shared)
     raise Error(f"heads of {heads.size} values do not fit the shared memory of the {gpu.name}")

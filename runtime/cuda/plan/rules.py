@@ -50,7 +50,9 @@ def _mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
     is_heavy = CUDA.lower(problem.format).tile.size >= _HEAVY_TILE
     # With dependent launch a deep ring only delays the tokens, which queue behind it. Without, it hides latency.
     depths = (1,) if gpu.has_dependent_launch else (2, 1)
-    if tokens <= 2 and is_short:  # leaves half of a multiprocessor to the next kernel
+    # Leaving half of a multiprocessor to the next kernel pays among like products. In a model's chain of unlike ones,
+    # which a norm or a residual shows, two such thread blocks often land on one multiprocessor, and none on another.
+    if tokens <= 2 and is_short and not problem.operands & {"norm", "residual"}:
         yield Mmvq(tokens=tokens, strips=1, registers=64, depth=2, bulk=True)
     if tokens <= 1 + is_short:  # every thread block rounds every token, which pays only if there is little to round
         yield from (Mmvq(tokens=tokens, strips=1, registers=128, depth=depth) for depth in (2, 1))

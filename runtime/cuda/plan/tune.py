@@ -46,6 +46,7 @@ def _expert_variants(problem: Problem) -> Iterator[Mmvq]:
         if tokens_an_expert <= 2.5:
             rings = [(2, True), (3, True), (1, False), (2, False)]
             yield from _with_late(mmvq(tokens=1, registers=64, depth=depth, bulk=bulk) for depth, bulk in rings)
+            yield from _with_late(mmvq(tokens=1, registers=128, depth=depth) for depth in (1, 2) if resident == 1)
         if 0.2 < tokens_an_expert <= 16:
             yield from (mmvq(tokens=8, registers=112, depth=depth) for depth in (1, 2))
 

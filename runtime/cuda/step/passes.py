@@ -8,9 +8,13 @@ A layer of a step is five launches, or six with experts:
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from qgen.codegen.arguments import PRODUCT, TYPE
+from qgen.codegen.language.expressions import Array as HostArray
 from qgen.codegen.step_arguments import ATTENTION, DENSE, PIECE, TILE_PLACES, WEIGHTING
 from qgen.codegen.targets.cuda import step_kernels
 from qgen.runtime.arrays import Layout
@@ -26,6 +30,7 @@ from qgen.runtime.signatures import Signature
 
 # Gives the address of so many bytes under a name: the same one again, if that is large enough.
 Memory = Callable[[str, int], int]
+MOST_REPLAYED_TOKENS = 1024  # of a prompt; with more, the GPU takes longer than the host needs to launch the pass
 _NO_WINDOW = (1 << 31) - 1
 
 
@@ -41,20 +46,22 @@ class Pass(ABC):
 
     def calls(self, layers: Iterable[int] | None = None) -> Iterator[Call]:
         """From the ids to `h`, through all layers or through some."""
-        h = self.h
         yield self._embedding()
         for number in range(len(self.model.layers)) if layers is None else layers:
-            layer = self.model.layers[number]
-            qkv = [layer.q.weights, layer.k.weights, layer.v.weights]
-            yield self._product(qkv, x=h, norm=layer.attention_norm, y=self._qkv)
-            yield from self._attention(self._attention_arguments(number, layer))
-            yield self._product([layer.out.weights], x=self._attended, bias=layer.out.bias, residual=h, y=h)
-            if layer.feed_forward:
-                inner = self._array("inner", self._dtype, layer.feed_forward.up.weights.shape[0])
-                yield from self._gated(layer.feed_forward, x=h, norm=layer.feed_forward_norm, y=inner)
-                down = layer.feed_forward.down
-                yield self._product([down.weights], x=inner, bias=down.bias, residual=h, y=h)
-            yield from self._mixtures(layer.mixtures, layer.feed_forward_norm)
+            yield from self.layer(number)
+
+    def layer(self, number: int) -> Iterator[Call]:
+        h, layer = self.h, self.model.layers[number]
+        yield self._product(
+            [layer.q.weights, layer.k.weights, layer.v.weights], x=h, norm=layer.attention_norm, y=self._qkv
+        )
+        yield from self._attention(self._attention_arguments(number, layer))
+        yield self._product([layer.out.weights], x=self._attended, bias=layer.out.bias, residual=h, y=h)
+        if block := layer.feed_forward:
+            inner = self._array("inner", self._dtype, block.up.weights.shape[0])
+            yield from self._gated(block, x=h, norm=layer.feed_forward_norm, y=inner)
+            yield self._product([block.down.weights], x=inner, bias=block.down.bias, residual=h, y=h)
+        yield from self._mixtures(layer.mixtures, layer.feed_forward_norm)
 
     def _mixtures(self, mixtures: Sequence[Mixture], norm: Array) -> Iterator[Call]:
         """All of them read h before any adds to it."""
@@ -184,23 +191,42 @@ class Piece(NamedTuple):
     length: int
 
 
-class Reading(Pass):
-    """Pieces of prompts, one after another."""
+def padded_counts(counts: Sequence[int]) -> tuple[int, ...]:
+    """The tokens that a pass multiplies for its pieces. A short prompt is padded, so that few graphs serve all."""
+    if len(counts) > 1 or counts[0] > MOST_REPLAYED_TOKENS:
+        return tuple(counts)
+    return (32 if counts[0] <= 32 else round_up(counts[0], 64),)
 
-    def __init__(self, gpu: Gpu, model: Transformer, memory: Memory, pieces: Sequence[Piece]) -> None:
-        self._pieces, tokens, self._tiles = [], 0, 0
+
+class Reading(Pass):
+    """Pieces of prompts of so many tokens, one after another. `inputs` gives what it reads from "ids" and "pieces"."""
+
+    def __init__(self, gpu: Gpu, model: Transformer, memory: Memory, counts: Sequence[int]) -> None:
+        super().__init__(gpu, model, memory, sum(counts), model.dtype)
+        self._counts, self._launches = counts, prompt_attention(gpu, self.heads, counts)
+
+    def calls(self, layers: Iterable[int] | None = None) -> Iterator[Call]:
+        """By default it ends with the last layer's keys and values. Only a prompt's last token needs more."""
+        last = len(self.model.layers) - 1
+        yield from super().calls(range(last) if layers is None else layers)
+        if layers is None:
+            yield from islice(self.layer(last), 2)
+
+    def inputs(self, pieces: Sequence[Piece], ids: Sequence[HostArray]) -> dict[str, HostArray]:
+        structs, token, tile = [], 0, 0
         for sequence, position, count in pieces:
-            self._pieces.append(
-                PIECE(sequence=sequence, position=position, count=count, first_token=tokens, first_tile=self._tiles)
-            )
-            tokens, self._tiles = tokens + count, self._tiles + divide_up(count, TILE_PLACES)
-        super().__init__(gpu, model, memory, tokens, model.dtype)
-        self._launches = prompt_attention(gpu, self.heads, [piece.length for piece in pieces])
+            structs.append(PIECE(sequence=sequence, position=position, count=count, first_token=token, first_tile=tile))
+            token, tile = token + count, tile + divide_up(count, TILE_PLACES)
+        padded = np.concatenate([*ids, np.zeros(self.tokens - token, int)], dtype=np.int32)
+        return {"ids": padded, "pieces": np.frombuffer(b"".join(map(bytes, structs)), np.uint8)}
 
     def _attention(self, arguments: Any) -> Iterator[Call]:
-        query_bytes = self.heads.queries * self._tiles * step_kernels.head_tile(self.heads.size).bytes
-        arguments.scratch, arguments.query_tiles = self._memory("queries", query_bytes), self._tiles
-        arguments.piece_count, arguments.pieces[: len(self._pieces)] = len(self._pieces), self._pieces
+        tiles = sum(divide_up(count, TILE_PLACES) for count in self._counts)
+        arguments.scratch = self._memory(
+            "queries", self.heads.queries * tiles * step_kernels.head_tile(self.heads.size).bytes
+        )
+        arguments.pieces = self._memory("pieces", len(self._counts) * PIECE.size)
+        arguments.piece_count, arguments.query_tiles = len(self._counts), tiles
         yield from (Other(launch, arguments) for launch in self._launches)
 
 

@@ -6,6 +6,7 @@ and how soon the next may start.
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +16,8 @@ from qgen.runtime.cuda.backend import CudaBackend
 from qgen.runtime.cuda.plan.rules import plan_by_rule
 from qgen.runtime.cuda.plan.tune import Result, best_of, candidates
 from qgen.runtime.cuda.plan.variants import MMVQ_TOKENS
-from qgen.runtime.cuda.step.batch import Batch, Sampling, step_of
-from qgen.runtime.cuda.step.calls import Product, Runner
+from qgen.runtime.cuda.step.batch import Batch, Sampling, ending, step_of
+from qgen.runtime.cuda.step.calls import Call, Product, Runner
 from qgen.runtime.cuda.step.passes import Pass, Piece, Reading
 from qgen.runtime.cuda.step.transformer import Transformer
 from qgen.runtime.device import Buffer
@@ -45,13 +46,17 @@ def tune_span(
         Batch(Runner(device), model, count if is_step else 1, allocate),
         rng.integers(model.vocabulary, size=(count, _DEPTH)),
     )
-    batch.start(Sampling(), stream=0)
     batch.read(list(prompts[: batch.size]), room=1)
+    batch.set_sampling(Sampling())
+    batch.choose()
     if is_step:
-        chain = Chain(batch, step_of(device.gpu, model, batch.memory, count, _DEPTH + 1))
+        step = step_of(device.gpu, model, batch.memory, count, _DEPTH + 1)
+        chain = Chain(batch, step, *islice(ending(step, batch.memory, 0, is_greedy=True), 1))
     else:
-        device.upload(batch.memory("ids", 4 * count), prompts[0, :count].astype(np.int32))
-        chain = Chain(batch, Reading(device.gpu, model, batch.memory, [Piece(0, 0, count)]))
+        reading = Reading(device.gpu, model, batch.memory, [count])
+        for name, array in reading.inputs([Piece(0, 0, count)], [prompts[0, :count]]).items():
+            device.upload(batch.memory(name, array.nbytes), array)
+        chain = Chain(batch, reading)
     options = {problem: candidates(device.gpu, problem) for problem in chain.plans}
     device.compile(plan for plans in options.values() for plan in plans.values())
     for is_last in (False, True):
@@ -66,10 +71,12 @@ def tune_span(
 class Chain:
     """The calls of some layers, which leave the sequences as they were, and the plans chosen so far."""
 
-    def __init__(self, batch: Batch, whole: Pass) -> None:
+    def __init__(self, batch: Batch, whole: Pass, *last: Call) -> None:
         model, self._device, self._h = batch.model, batch.device, whole.h
         self._memory = batch.memory
-        self._calls = list(whole.calls(sorted({*range(min(_LAYERS, len(model.layers))), *model.unlike_layers})))
+        self._calls = list(whole.calls(sorted({*range(min(_LAYERS, len(model.layers))), *model.unlike_layers}))) + list(
+            last
+        )
         problems = [call.signature.checked()[0] for call in self._calls if isinstance(call, Product)]
         self.plans = {problem: plan_by_rule(self._device.gpu, problem) for problem in problems}
         self._expected: HostArray | None = None

@@ -9,31 +9,26 @@ template <int SIZE> QGEN_DEVICE uint8_t *query_tile(const Attention &a, const Pi
     return a.scratch + (int64_t(head) * a.query_tiles + piece.first_tile + tile) * HeadTile<SIZE>::BYTES;
 }
 
-// A thread block takes a token, and its warps take the heads in turn.
+// A thread block takes a token, and its warps take the heads in turn. Tokens past the last piece only pad the pass.
+// The next kernel does not start early: the multiprocessors that are free first would take all its longest runs.
 template <int SIZE> QGEN_DEVICE void finish_heads(const Attention &a) {
-    constexpr int IN_FLIGHT = SIZE > 128 ? 2 : 3;
-    let_next_kernel_start();
+    constexpr int RUN = SIZE % 16 ? 1 : 8, LANES = Pairs<SIZE, RUN>::LANES;
     const int token = blockIdx.x, all_heads = a.heads + 2 * a.key_heads;
     int index = 0;
     while (index + 1 < a.piece_count && token >= a.pieces[index + 1].first_token) index++;
     const Piece piece = a.pieces[index];
-    const int n = token - piece.first_token;
-    const Turns<SIZE> turns(a, piece.position + n);
-    wait_for_inputs();
-
     const Sequence sequence = a.sequences[piece.sequence];
-    QGEN_ROLLED for (int first = warp_index(); first < all_heads; first += IN_FLIGHT * warp_count()) {
-        Head<SIZE> heads[IN_FLIGHT];
-        QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++)
-            heads[i].describe(a, smaller(first + i * warp_count(), all_heads - 1)), heads[i].fetch(a, token);
-        QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-            if (first + i * warp_count() >= all_heads) break;
-            heads[i].finish(a, turns);
-            if (heads[i].is_query)
-                heads[i].store(query_tile<SIZE>(a, piece, heads[i].number, n / TILE_PLACES), n % TILE_PLACES);
-            else
-                heads[i].append(a, sequence, piece.position + n);
-        }
+    const int n = token - piece.first_token, position = piece.position + n;
+    const Turns<SIZE, RUN> turns(a, position);
+    wait_for_inputs();
+    if (n >= piece.count) return;
+
+    QGEN_ROLLED for (int first = warp_index() * 32 / LANES; first < all_heads; first += blockDim.x / LANES) {
+        const int own = first + lane_index() / LANES;
+        Head<SIZE, RUN> head;
+        head.describe(a, smaller(own, all_heads - 1)), head.fetch(a, token), head.finish(a, turns);
+        uint8_t *tile = head.is_query ? query_tile<SIZE>(a, piece, head.number, n / TILE_PLACES) : head.tile_in_cache(a, sequence, position);
+        if (own < all_heads) head.store(tile, (head.is_query ? n : position) % TILE_PLACES);
     }
 }
 
@@ -47,10 +42,10 @@ template <int SIZE, int QUERY_TILES, int KEY_TILES> QGEN_DEVICE void attend_prom
     const int head = blockIdx.x % a.heads, runs = gridDim.x / a.heads / a.piece_count;
     const Piece piece = a.pieces[blockIdx.x / a.heads % a.piece_count];
     const int first = (runs - 1 - blockIdx.x / a.heads / a.piece_count) * WARPS * OWN, own_first = first + warp_index() * OWN;
+    const Sequence sequence = a.sequences[piece.sequence];
     wait_for_inputs();
     if (first >= piece.count) return;
 
-    const Sequence sequence = a.sequences[piece.sequence];
     const int last = smaller(first + WARPS * OWN, piece.count) - 1, newest = (piece.position + last) / TILE_PLACES;
     const int oldest = larger(piece.position + first - a.window + 1, 0) / TILE_PLACES;
     uint8_t *queries = shared_memory(), *keys = queries + WARPS * QUERY_TILES * Tile::BYTES;

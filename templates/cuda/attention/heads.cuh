@@ -26,49 +26,65 @@ template <int SIZE> struct HeadTile {
     }
 };
 
-// A warp holds a head. Value n is rotated with value n + SIZE / 2, so a lane has such pairs.
-template <int SIZE> struct Pairs {
-    static constexpr int COUNT = (SIZE / 2 + 31) / 32;
-    float2 v[COUNT];
+// A head, spread over some neighbouring lanes. Value n is rotated with value n + SIZE / 2, so a lane has such pairs, in
+// runs of RUN: 1 gives a whole warp little to do, and 8 takes the fewest instructions for each head.
+template <int SIZE, int RUN> struct Pairs {
+    static constexpr int RUNS = SIZE / 2 / RUN, LANES = RUNS > 16 ? 32 : RUNS > 8 ? 16 : RUNS > 4 ? 8 : 4;
+    static constexpr int COUNT = (RUNS + LANES - 1) / LANES * RUN;
+    float halves[2][COUNT];
 
-    QGEN_STATIC int index(int i) { return 32 * i + lane_index(); }
-    QGEN_STATIC bool exists(int i) { return SIZE % 64 == 0 || index(i) < SIZE / 2; }
+    QGEN_STATIC int index(int i) { return (i / RUN * LANES + lane_index() % LANES) * RUN + i % RUN; }
+    QGEN_STATIC bool exists(int i) { return RUNS % LANES == 0 || index(i) < SIZE / 2; }
 
+    // Zeros if `values` is null. Converting comes last, so that all loads are in flight at once.
     QGEN_DEVICE void load(Type type, const uint8_t *values, int64_t head) {
-        uint32_t raw[COUNT][2] = {};  // converted afterwards, so that all loads are in flight at once
-        QGEN_UNROLL for (int n = 0; n < 2 * COUNT; n++) {
-            const int64_t at = head * SIZE + index(n / 2) + n % 2 * (SIZE / 2);
-            if (values && exists(n / 2)) raw[n / 2][n % 2] = type == FLOAT32 ? load4(values + 4 * at) : load2(values + 2 * at);
+        const uint8_t *from = values + head * SIZE * type_bytes(type);
+        if constexpr (RUN == 8) {
+            EightValues raw[2];
+            QGEN_UNROLL for (int half = 0; half < 2; half++)
+                raw[half].load(type, from, index(0) + half * SIZE / 2, values && exists(0) ? SIZE : 0);
+            raw[0].convert(type, halves[0]), raw[1].convert(type, halves[1]);
+        } else {
+            uint32_t raw[2 * COUNT] = {};
+            QGEN_UNROLL for (int n = 0; n < 2 * COUNT; n++)
+                if (const int at = index(n / 2) + n % 2 * SIZE / 2; values && exists(n / 2))
+                    raw[n] = type == FLOAT32 ? load4(from + 4 * at) : load2(from + 2 * at);
+            QGEN_UNROLL for (int n = 0; n < 2 * COUNT; n++)
+                halves[n % 2][n / 2] = type == FLOAT32 ? as_float(raw[n]) : widen(type, raw[n]).x;
         }
-        const auto value = [&](uint32_t bits) { return type == FLOAT32 ? as_float(bits) : widen(type, bits).x; };
-        QGEN_UNROLL for (int i = 0; i < COUNT; i++) v[i] = {value(raw[i][0]), value(raw[i][1])};
     }
 
     QGEN_DEVICE void store(uint8_t *tile, int place) const {
-        const auto one = [&](int n, float value) {
-            store_one(FLOAT16, tile + HeadTile<SIZE>::unit_at(n / 8, place), n % 8, value);
-        };
-        QGEN_UNROLL for (int i = 0; i < COUNT; i++)
-            if (exists(i)) one(index(i), v[i].x), one(index(i) + SIZE / 2, v[i].y);
-        if (SIZE + lane_index() < 8 * HeadTile<SIZE>::UNITS) one(SIZE + lane_index(), 0);
+        const auto at = [&](int n) { return tile + HeadTile<SIZE>::unit_at(n / 8, place) + n % 8 * 2; };
+        QGEN_UNROLL for (int half = 0; half < 2; half++)
+            QGEN_UNROLL for (int i = 0; i < COUNT; i += RUN) {
+                const float *v = halves[half] + i;
+                uint8_t *to = at(index(i) + half * SIZE / 2);
+                if (!exists(i)) continue;
+                if constexpr (RUN == 8)
+                    *reinterpret_cast<uint4 *>(to) = {to_f16x2(v[0], v[1]), to_f16x2(v[2], v[3]), to_f16x2(v[4], v[5]), to_f16x2(v[6], v[7])};
+                else
+                    store_one(FLOAT16, to, 0, *v);
+            }
+        for (int n = SIZE + lane_index() % LANES; n < 8 * HeadTile<SIZE>::UNITS; n += LANES) store_one(FLOAT16, at(n), 0, 0);
     }
 };
 
 // The cosines and sines of one position.
-template <int SIZE> struct Turns : Pairs<SIZE> {
+template <int SIZE, int RUN> struct Turns : Pairs<SIZE, RUN> {
     QGEN_DEVICE Turns(const Attention &a, int position) {
         constexpr float CIRCLE = 6.28318548f, CIRCLES_REST = -1.74845553e-7f;  // their sum is 2 pi
         QGEN_UNROLL for (int i = 0; i < this->COUNT; i++) {
-            const float angle = this->exists(i) ? position * as_float(load4(a.frequencies + this->index(i))) : 0;
+            const float angle = position * as_float(load4(a.frequencies + smaller(this->index(i), SIZE / 2 - 1)));
             const float circles = -nearest_whole(angle * (1 / CIRCLE));
             const float2 turn = cosine_and_sine(multiply_add(circles, CIRCLES_REST, multiply_add(circles, CIRCLE, angle)));
-            this->v[i] = {turn.x * a.turn_factor, turn.y * a.turn_factor};
+            this->halves[0][i] = turn.x * a.turn_factor, this->halves[1][i] = turn.y * a.turn_factor;
         }
     }
 };
 
 // One of a token's heads in qkv: the queries come first, then the keys, then the values.
-template <int SIZE> class Head : public Pairs<SIZE> {
+template <int SIZE, int RUN> class Head : public Pairs<SIZE, RUN> {
   public:
     bool is_query, is_value;
     int number;  // among those of its kind
@@ -77,44 +93,45 @@ template <int SIZE> class Head : public Pairs<SIZE> {
     QGEN_DEVICE void describe(const Attention &a, int head) {
         place = head, is_query = head < a.heads, is_value = head >= a.heads + a.key_heads;
         number = head - (is_query ? 0 : a.heads) - (is_value ? a.key_heads : 0);
-        const uint8_t *norm = is_query ? a.q_norm : is_value ? nullptr : a.k_norm;
-        bias.load(a.vector_type, is_query ? a.q_bias : is_value ? a.v_bias : a.k_bias, number);
-        gains.load(a.vector_type, norm, 0);
-        has_norm = norm;
+        if (has_biases(a)) bias.load(a.vector_type, is_query ? a.q_bias : is_value ? a.v_bias : a.k_bias, number);
+        if (a.q_norm) gains.load(a.vector_type, is_query ? a.q_norm : a.k_norm, 0);
     }
 
     QGEN_DEVICE void fetch(const Attention &a, int64_t token) {
         this->load(a.type, a.qkv, token * (a.heads + 2 * a.key_heads) + place);
     }
 
-    // A query also takes the scale of the scores, for powers of two.
-    QGEN_DEVICE void finish(const Attention &a, const Turns<SIZE> &turns) {
-        float2 (&v)[Pairs<SIZE>::COUNT] = this->v;
-        float squares = 0;
-        QGEN_UNROLL for (int i = 0; i < this->COUNT; i++) {
-            v[i] = {v[i].x + bias.v[i].x, v[i].y + bias.v[i].y};
-            squares += v[i].x * v[i].x + v[i].y * v[i].y;
+    // The whole warp calls this. A query also takes the scale of the scores, for powers of two.
+    QGEN_DEVICE void finish(const Attention &a, const Turns<SIZE, RUN> &turns) {
+        constexpr int COUNT = Pairs<SIZE, RUN>::COUNT;
+        float (&v)[2][COUNT] = this->halves;
+        float factor = is_query ? a.scale * LOG2_E : 1, squares = 0;
+        if (has_biases(a)) {
+            QGEN_UNROLL for (int n = 0; n < 2 * COUNT; n++) v[n % 2][n / 2] += bias.halves[n % 2][n / 2];
+        }
+        if (a.q_norm) {
+            QGEN_UNROLL for (int n = 0; n < 2 * COUNT; n++) squares = multiply_add(v[n % 2][n / 2], v[n % 2][n / 2], squares);
+            QGEN_UNROLL for (int mask = 1; mask < this->LANES; mask *= 2) squares += shuffle_xor(squares, mask);
+            factor *= inverse_rms(squares, SIZE, a.eps);
+            QGEN_UNROLL for (int n = 0; n < 2 * COUNT; n++) v[n % 2][n / 2] *= is_value ? 1 : gains.halves[n % 2][n / 2];
         }
         if (is_value) return;
-        float factor = is_query ? a.scale * LOG2_E : 1;
-        if (has_norm) factor *= inverse_rms(sum_of_warp(squares), SIZE, a.eps);
-        QGEN_UNROLL for (int i = 0; i < this->COUNT; i++) {
-            const float x = v[i].x * factor * (has_norm ? gains.v[i].x : 1);
-            const float y = v[i].y * factor * (has_norm ? gains.v[i].y : 1);
-            v[i] = {x * turns.v[i].x - y * turns.v[i].y, y * turns.v[i].x + x * turns.v[i].y};
+        QGEN_UNROLL for (int i = 0; i < COUNT; i++) {
+            const float x = v[0][i] * factor, y = v[1][i] * factor, cosine = turns.halves[0][i], sine = turns.halves[1][i];
+            v[0][i] = multiply_add(x, cosine, -y * sine), v[1][i] = multiply_add(y, cosine, x * sine);
         }
     }
 
     // For a key or a value.
-    QGEN_DEVICE void append(const Attention &a, const Sequence &sequence, int position) const {
-        uint8_t *keys = HeadTile<SIZE>::in_cache(a, sequence, number, position / TILE_PLACES);
-        this->store(keys + is_value * HeadTile<SIZE>::BYTES, position % TILE_PLACES);
+    QGEN_DEVICE uint8_t *tile_in_cache(const Attention &a, const Sequence &sequence, int position) const {
+        return HeadTile<SIZE>::in_cache(a, sequence, number, position / TILE_PLACES) + is_value * HeadTile<SIZE>::BYTES;
     }
 
   private:
-    Pairs<SIZE> bias, gains;
+    QGEN_STATIC bool has_biases(const Attention &a) { return a.q_bias || a.k_bias || a.v_bias; }
+
+    Pairs<SIZE, RUN> bias, gains;
     int place;
-    bool has_norm;
 };
 
 }  // namespace qgen

@@ -8,6 +8,7 @@
 #define QGEN_UNROLL
 #define QGEN_IN_FOURS
 #define QGEN_ROLLED
+#define QGEN_RARELY(condition) (condition)
 #define QGEN_KERNEL(name, Arguments, limit)                                                    \
     static void name##_body(const Arguments &);                                                \
     extern "C" __attribute__((visibility("default"))) void name(emulator::Launch *launch) {    \
@@ -121,6 +122,11 @@ template <class T> T shuffle(T value, int lane) { return emulator::meet(value)[l
 template <class T> T shuffle_in_quad(T value, int lane) { return shuffle(value, (threadIdx.x & 28) + lane % 4); }
 template <class T> T shuffle_xor(T value, int mask) { return shuffle(value, threadIdx.x % 32 ^ mask); }
 inline int take_number(int *counter) { return (*counter)++; }
+inline uint32_t largest_of_warp(uint32_t value) {
+    const uint32_t *all = emulator::meet(value);
+    for (int lane = 0; lane < 32; lane++) value = all[lane] > value ? all[lane] : value;
+    return value;
+}
 inline void add_to(uint32_t *counter, uint32_t amount) { *counter += amount; }
 inline bool is_last_to_arrive(uint32_t *counter, uint32_t count) {
     sync_threads();

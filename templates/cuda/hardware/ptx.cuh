@@ -9,6 +9,7 @@
 #define QGEN_UNROLL _Pragma("unroll")
 #define QGEN_IN_FOURS _Pragma("unroll 4")
 #define QGEN_ROLLED _Pragma("unroll 1")
+#define QGEN_RARELY(condition) __builtin_expect(bool(condition), false)
 #define QGEN_THREADS(count) __launch_bounds__(count)
 #define QGEN_REGISTERS(count) __maxnreg__(count)
 #define QGEN_KERNEL(name, Arguments, limit) \
@@ -125,6 +126,14 @@ template <class T> QGEN_DEVICE T shuffle(T value, int lane) { return __shfl_sync
 template <class T> QGEN_DEVICE T shuffle_in_quad(T value, int lane) { return __shfl_sync(~0u, value, lane, 4); }
 template <class T> QGEN_DEVICE T shuffle_xor(T value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 QGEN_DEVICE int take_number(int *counter) { return atomicAdd(counter, 1); }
+QGEN_DEVICE uint32_t largest_of_warp(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(~0u, value);
+#else
+    QGEN_UNROLL for (int mask = 1; mask < 32; mask *= 2) value = max(value, shuffle_xor(value, mask));
+    return value;
+#endif
+}
 QGEN_DEVICE void add_to(uint32_t *counter, uint32_t amount) { atomicAdd(counter, amount); }
 
 // All threads of `count` thread blocks call this. It is true in the one that comes last, which then sees what the others

@@ -73,51 +73,61 @@ QGEN_DEVICE void multiply_dense(const Dense &d, Range tokens, int first_row) {
     }
 }
 
-// Each expert counts those that beat it, and so finds its slot. Of equal ones the first wins, and a NaN counts as
-// infinity, which makes the weights NaN. Shared memory: the logits as [token][y_stride], then the chosen ones.
-QGEN_DEVICE void choose_experts(const Dense &d, Range tokens) {
-    float *logits = reinterpret_cast<float *>(shared_memory()), *chosen = logits + tokens.size() * d.y_stride;
-    const int count = tokens.size() * d.y_stride;
-    QGEN_ROLLED for (int i = threadIdx.x; i < count; i += blockDim.x) {
-        const float logit = as_float(load4(d.y + int64_t(tokens.begin) * d.y_stride + i));
-        logits[i] = i % d.y_stride >= d.rows ? negative_infinity() : logit == logit ? logit : infinity();
+// An integer that is ordered as the logit is, and never 0. A NaN counts as infinity, which makes the weights NaN.
+QGEN_DEVICE uint32_t rank_of(float logit) {
+    const uint32_t bits = as_bits(logit == logit ? logit + 0 : infinity());
+    return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+QGEN_DEVICE float logit_of(uint32_t rank) { return as_float(rank >> 31 ? rank & 0x7fffffff : ~rank); }
+
+// A warp chooses one token's experts, the highest first; of equal ones the first wins. A lane has every 32nd expert.
+// `ranks` is y_stride words of shared memory, followed by top_k for the chosen logits.
+QGEN_DEVICE void choose_experts(const Dense &d, int64_t token, uint32_t *ranks) {
+    float *chosen = reinterpret_cast<float *>(ranks + d.y_stride);
+    uint32_t best = 0, own = 0;
+    const auto consider = [&](int expert, uint32_t rank) {
+        if (rank > best) best = rank, own = expert;
+    };
+    QGEN_ROLLED for (int first = lane_index(); first < d.rows; first += 4 * 32) {
+        uint32_t bits[4];
+        QGEN_UNROLL for (int i = 0; i < 4; i++) bits[i] = load4(d.y + token * d.y_stride + smaller(first + 32 * i, d.rows - 1));
+        QGEN_UNROLL for (int i = 0; i < 4; i++)
+            if (const int expert = first + 32 * i; expert < d.rows) consider(expert, ranks[expert] = rank_of(as_float(bits[i])));
     }
-    sync_threads();
-    QGEN_ROLLED for (int i = threadIdx.x; i < count; i += blockDim.x) {
-        const int n = i / d.y_stride, expert = i % d.y_stride;
-        const float own = logits[i];
-        int slot = 0;
-        QGEN_IN_FOURS for (int first = 0; first < d.y_stride; first += 4) {
-            const float4 v = *reinterpret_cast<const float4 *>(logits + n * d.y_stride + first);
-            const auto beats = [&](float other, int j) { return other > own || (other == own && first + j < expert); };
-            slot += beats(v.x, 0) + beats(v.y, 1) + beats(v.z, 2) + beats(v.w, 3);
-        }
-        if (slot < d.top_k) chosen[n * d.top_k + slot] = own, d.ids[int64_t(tokens.begin + n) * d.top_k + slot] = expert;
-    }
-    sync_threads();
-    QGEN_ROLLED for (int n = warp_index(); n < tokens.size(); n += warp_count()) {
-        const float *best = chosen + n * d.top_k, *all = d.weighting == SOFTMAX ? logits + n * d.y_stride : best;
-        const auto weight = [&](float logit) { return power_of_two((logit - best[0]) * LOG2_E); };
-        float total = 0;
-        for (int i = lane_index(); i < (d.weighting == SOFTMAX ? d.rows : d.top_k); i += 32) total += weight(all[i]);
+    const float highest = logit_of(largest_of_warp(best));
+    const auto weight = [&](float logit) { return power_of_two((logit - highest) * LOG2_E); };
+    float total = 0;
+    if (d.weighting == SOFTMAX) {
+        for (int expert = lane_index(); expert < d.rows; expert += 32) total += weight(logit_of(ranks[expert]));
         total = sum_of_warp(total);
-        for (int slot = lane_index(); slot < d.top_k; slot += 32)
-            d.mix[int64_t(tokens.begin + n) * d.top_k + slot] = d.weighting == SIGMOID
-                ? reciprocal(1 + power_of_two(-best[slot] * LOG2_E))
-                : weight(best[slot]) * reciprocal(total);
     }
+    QGEN_ROLLED for (int slot = 0; slot < d.top_k; slot++) {
+        const uint32_t rank = largest_of_warp(best), winner = ~largest_of_warp(best == rank ? ~own : 0);
+        if (d.weighting != SOFTMAX) total += weight(logit_of(rank));
+        if (winner % 32 != lane_index()) continue;
+        d.ids[token * d.top_k + slot] = own, chosen[slot] = logit_of(rank);
+        ranks[own] = best = 0;
+        QGEN_IN_FOURS for (int expert = lane_index(); expert < d.rows; expert += 32) consider(expert, ranks[expert]);
+    }
+    sync_warp();
+    QGEN_ROLLED for (int slot = lane_index(); slot < d.top_k; slot += 32)
+        d.mix[token * d.top_k + slot] = d.weighting == SIGMOID ? reciprocal(1 + power_of_two(-chosen[slot] * LOG2_E))
+                                                              : weight(chosen[slot]) * reciprocal(total);
 }
 
 QGEN_DEVICE void dense(const Dense &d) {
     const int shares = divide_up(d.rows, DENSE_ROWS), tile = blockIdx.x / shares;
     const Range tokens = {tile * d.tile_tokens, smaller((tile + 1) * d.tile_tokens, d.tokens)};
     multiply_dense(d, tokens, blockIdx.x % shares * DENSE_ROWS);
-    if (d.top_k && is_last_to_arrive(d.counters + tile, shares)) choose_experts(d, tokens);
+    if (!d.top_k || !is_last_to_arrive(d.counters + tile, shares)) return;
+    QGEN_ROLLED for (int n = warp_index(); n < tokens.size(); n += warp_count())
+        choose_experts(d, tokens.begin + n, reinterpret_cast<uint32_t *>(shared_memory()) + n * (d.y_stride + d.top_k));
 }
 
 // A thread takes one value. An id that names no row gives NaN.
 QGEN_DEVICE void look_up_dense(const Dense &d) {
     wait_for_inputs();
+    let_next_kernel_start();
     const int64_t token = thread_in_grid() / d.columns, column = thread_in_grid() % d.columns;
     if (token >= d.tokens) return;
     const uint32_t id = load4(d.x + 4 * token);

@@ -15,6 +15,7 @@ from qgen.runtime.devices import open_device
 CASES = {  # the heads, the window, and whether there are biases and norms
     "groups of 4": (Heads(8, 2, 128), None, False),
     "groups of 7, windows, biases and norms": (Heads(7, 1, 64), 23, True),
+    "heads of 80": (Heads(3, 3, 80), None, True),
     "heads of 256, no groups": (Heads(2, 2, 256), None, True),
     "heads of 100, a group of 24": (Heads(24, 1, 100), 40, False),
 }
@@ -67,7 +68,11 @@ class Layer:
         ]
         qkv = np.concatenate([own[span] for own, span in zip(self.qkv, spans, strict=True)])
         scratch_bytes = self.heads.queries * sum(tiles) * head_tile(self.heads.size).bytes
-        members = {"pieces": tuple(pieces), "piece_count": len(pieces), "query_tiles": sum(tiles)}
+        members = {
+            "pieces": self.upload(np.frombuffer(b"".join(map(bytes, pieces)), np.uint8)),
+            "piece_count": len(pieces),
+            "query_tiles": sum(tiles),
+        }
         return self.run(prompt_attention(gpu, self.heads, counts), qkv, counts, scratch_bytes, **members)
 
     def step(self, gpu, positions):
