@@ -18,7 +18,7 @@ def ordinary_weights(spec: Spec, rows: int, columns: int, seed: int = 0) -> Arra
 
 
 def every_entry(spec: Spec) -> Array:
-    """Ordinary weights, one tile wide or a little more, that use every code of every variant."""
+    """Packed rows, one panel wide or a little more, with ordinary scales and every code of every variant."""
     book, rng = spec.codebook, np.random.default_rng(1)
     columns = spec.block * math.ceil(256 / spec.block)
     variants, codes = len(book.levels), book.storable_codes
@@ -28,6 +28,7 @@ def every_entry(spec: Spec) -> Array:
     raws = _ordinary_fields(spec, rows, columns, rng)
     shape = (rows, columns // book.width)
     drawn = np.broadcast_to(join(book.variant_fields, raws, shape[1]), shape).ravel()
+    # Sort the places by their variant, at random within each, and deal out the codes in turn.
     order = np.lexsort((rng.random(drawn.size), drawn))
     chosen = np.empty(drawn.size, np.int64)
     chosen[order] = codes[np.arange(drawn.size) % len(codes)]
@@ -41,12 +42,12 @@ def any_bits(spec: Spec) -> Array:
         name: rng.integers(field.choices, size=(67, field.values_in(columns))) for name, field in spec.fields.items()
     }
     for name, field in spec.fields.items():
-        raws[name][0], raws[name][1] = 0, field.choices - 1
+        raws[name][0], raws[name][1] = 0, field.choices - 1  # a row of the lowest raw values, and one of the highest
     return pack_nearest(spec, raws)
 
 
 def ragged_columns(spec: Spec, tiles: int = 2) -> int:
-    """One block more than so many tiles: a last tile that is partly empty, where the format allows it."""
+    """The columns of a row that is so many tiles and one block wide. A small block leaves a last tile partly empty."""
     return spec.block * (256 * tiles // spec.block + 1)
 
 
@@ -55,15 +56,15 @@ def gaussian_tokens(tokens: int, columns: int, seed: int = 3) -> Array:
 
 
 def expert_ids(tokens: int, top_k: int, experts: int) -> Array:
-    """Drawn freely, so a token may name an expert twice."""
+    """Random ids [tokens, top_k]. Each is drawn on its own, so a token may name an expert twice."""
     return np.random.default_rng(5).integers(experts, size=(tokens, top_k))
 
 
 def exact_tokens(tokens: int, columns: int) -> Array:
-    """Large whole numbers that rounding to int8 leaves as they are, so that one wrong level stands out."""
+    """Tokens of large whole numbers, which rounding to int8 leaves as they are, so that one wrong level stands out."""
     rng = np.random.default_rng(4)
     values = rng.integers(64, 128, (tokens, columns))
-    values[:, ::16] = 127
+    values[:, ::16] = 127  # every group's largest value, so that its int8 scale is exactly 1
     return np.asarray(values * rng.choice([-1, 1], values.shape), np.float32)
 
 
@@ -76,6 +77,7 @@ def _ordinary_fields(spec: Spec, rows: int, columns: int, rng: np.random.Generat
 
 
 def _draw(field: Field, choices: Array | None, shape: tuple[int, int], rng: np.random.Generator) -> Array:
+    """Random raw values of a field. Floats get ordinary sizes, and an integer is one of `choices`, if there are any."""
     if field.type in ("f16", "f32"):
         values: Array = np.exp2(_SCALE_EXPONENT + 2 * rng.random(shape)) * rng.choice([-1, 1], shape)
         return values.astype(f"<f{field.bits // 8}").view(f"<u{field.bits // 8}")

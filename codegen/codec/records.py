@@ -13,7 +13,7 @@ _POWERS_OF_THREE = 3 ** np.arange(TRITS_PER_BYTE)
 
 
 def gather(storage: Storage, records: Array) -> dict[str, Array]:
-    """uint8 [records, size] to each field's raw values, unsigned [records, values]."""
+    """Reads each field's raw values, unsigned [records, values], from records that are uint8 [records, size]."""
     expanded = _expand(storage, records)
     raws = {}
     for name, positions in storage.positions.items():
@@ -39,7 +39,10 @@ def scatter(storage: Storage, raws: Mapping[str, Array], count: int) -> Array:
 
 
 def _runs(positions: Array) -> Iterator[tuple[int, int, Array, Array]]:
-    """Cuts a field into runs of bits that are neighbours within one byte, for all of its values."""
+    """Cuts a field's bits into runs that lie side by side within one byte, in every one of its values.
+
+    Each run comes as its lowest bit in the value, its mask, and for each value its byte and its shift there.
+    """
     breaks = ((np.diff(positions) != 1) | (positions[:, 1:] % 8 == 0)).any(axis=0)
     starts = [0, *(np.flatnonzero(breaks) + 1).tolist()]
     for low, high in zip(starts, [*starts[1:], positions.shape[1]], strict=True):
@@ -51,6 +54,7 @@ def _gray_bytes(storage: Storage) -> list[int]:
 
 
 def _expand(storage: Storage, records: Array) -> Array:
+    """Appends the decoded Gray words and base-3 digits, which gives the expanded records of language/storage.py."""
     if storage.expanded_size == storage.size:
         return records
     words = gray_decoded(records.take(_gray_bytes(storage), axis=1).view("<u2"))
@@ -60,6 +64,7 @@ def _expand(storage: Storage, records: Array) -> Array:
 
 
 def _contract(storage: Storage, expanded: Array) -> Array:
+    """The inverse of `_expand`."""
     xp, records = module_of(expanded), expanded[:, : storage.size].copy()
     if storage.gray_words:
         words = expanded[:, storage.size : storage.digits_start].copy().view("<u2")

@@ -15,7 +15,7 @@ _CHUNK_WEIGHTS = 1 << 20
 
 
 def columns_of(spec: Spec, packed: Array) -> int:
-    """Checks a packed tensor."""
+    """The columns of a packed tensor. Refuses an array that cannot be one."""
     if not isinstance(packed, np.ndarray) or packed.dtype != np.uint8 or packed.ndim == 0:
         found = f"{packed.dtype} {list(packed.shape)}" if isinstance(packed, np.ndarray) else type(packed).__name__
         raise Error(f"packed weights are a NumPy uint8 array [..., rows, row_bytes], not {found}")
@@ -42,7 +42,7 @@ def pack(spec: Spec, raws: Mapping[str, Array]) -> Array:
 
 
 def pack_nearest(spec: Spec, raws: Mapping[str, Array]) -> Array:
-    """As `pack`, unchecked. A Gray-coded word of odd parity gets its lowest bit flipped."""
+    """Packs as `pack` does, but checks nothing. A Gray-coded word of odd parity gets its lowest bit flipped."""
     leading, columns = _shape(spec, raws)
     rows, blocks = math.prod(leading), columns // spec.block
     by_block = {name: raws[name].reshape(rows * blocks, len(at)) for name, at in spec.storage.positions.items()}
@@ -76,7 +76,7 @@ def join(fields: Iterable[Field], raws: Mapping[str, Array], length: int) -> Arr
 
 
 def levels(spec: Spec, raws: Mapping[str, Array], columns: int) -> Array:
-    """int8 [rows, columns], signs included."""
+    """Each weight's level with its sign applied, as int8 [rows, columns]."""
     book = spec.codebook
     entries = join(book.code_fields + book.variant_fields, raws, columns // book.width)
     values = book.levels.reshape(-1, book.width).take(entries, axis=0).reshape(-1, columns)

@@ -13,7 +13,10 @@ from qgen.codegen.language.tables import WIDTHS, Table, arrays
 
 @dataclass(frozen=True, eq=False)
 class Codebook:
-    """A code is the raw bits of the finest fields of `level`, joined; a variant is those of the coarser ones."""
+    """The levels of every code in every variant.
+
+    A code joins the raw bits of the fields of `level` that have the smallest `per`. A variant joins those of the rest.
+    """
 
     code_fields: tuple[Field, ...]
     variant_fields: tuple[Field, ...]
@@ -33,7 +36,7 @@ class Codebook:
 
 
 def enumerate_levels(level: Expr, fields: Mapping[str, Field], tables: Mapping[str, Table], signed: bool) -> Codebook:
-    """`signed` says that a sign scheme may negate each level."""
+    """Evaluates `level` for all values of its fields. `signed` says that the spec's `signs` may negate each level."""
     used = [field for field in fields.values() if field.name in level.names()]
     width = min((field.per for field in used if field.per), default=0)
     if width not in WIDTHS:

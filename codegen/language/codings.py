@@ -13,13 +13,16 @@ TRITS_PER_BYTE = 5
 
 
 def trit_in(byte: Integers, power_of_three: Integers) -> Integers:
-    """A base-3 byte is a fraction of 256, and its digit n is the first after multiplying by 3 to the power of n."""
+    """Digit n of a base-3 byte, where `power_of_three` is 3 to the power of n.
+
+    The byte over 256 is a fraction in base 3. Multiplying by that power moves digit n to just behind the point.
+    """
     digit: Integers = 3 * (byte * power_of_three % 256) >> 8
     return digit
 
 
 def base3_byte(number: Integers) -> Integers:
-    """The fraction of 256 for a number of five digits, the first highest. It is rounded up, as llama.cpp's is."""
+    """The byte for a number of five base-3 digits, digit 0 highest: 256 * number / 243, rounded up as in llama.cpp."""
     byte: Integers = (256 * number + 242) // 243
     return byte
 
@@ -31,7 +34,7 @@ def gray_decoded(word: Integers) -> Integers:
 
 
 def gray_coded(bits: Integers) -> Integers:
-    """The inverse, with bit 0 clear: stored bit n is the XOR of the decoded bits n to 15."""
+    """The inverse of `gray_decoded`, with bit 0 clear: stored bit n is the XOR of the decoded bits n to 15."""
     for shift in (1, 2, 4, 8):
         bits = bits ^ bits >> shift
     return bits & 0xFFFE

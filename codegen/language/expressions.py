@@ -60,6 +60,7 @@ class Expr:
         return f"{left._within(rank + (self.op == 'pow'))} {SYMBOLS[self.op]} {right._within(rank + 1)}"
 
     def _within(self, rank: int) -> str:
+        """Its text as an operand, in brackets if its own precedence is lower than `rank`."""
         return f"({self})" if _PRECEDENCE.get(self.op, rank) < rank else str(self)
 
     def _is_bit_pattern(self) -> bool:
@@ -94,7 +95,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(expr: Expr, values: Mapping[str, Array], tables: Mapping[str, Array], column: Array | int = 0) -> Array:
-    """Broadcasts over `values` (int64 or float32). `column` picks from tables that are wider than one."""
+    """The expression's value, broadcast over `values` (int64 or float32). `column` picks within a table's entries."""
     if expr.op == "number":
         return np.array(expr.number, np.float32 if isinstance(expr.number, float) else np.int64)
     if expr.op == "name":

@@ -67,7 +67,7 @@ def split_joined(fields: Iterable[Field], joined: Array) -> dict[str, Array]:
 
 
 def every_value(fields: Iterable[Field]) -> dict[str, Array]:
-    """The fields' values for each joined number in turn. A trit's fourth bit pattern repeats its third."""
+    """Each field's values over all combinations, in the order of `split_joined`. A trit's unused 3 counts as 2."""
     fields = list(fields)
     raws = split_joined(fields, np.arange(1 << total_bits(fields)))
     return {field.name: field.value(np.minimum(raws[field.name], field.choices - 1)) for field in fields}

@@ -130,6 +130,7 @@ class _Reader:
         return field
 
     def _group_value(self, kind: str) -> Expr:
+        """The checked expression of `scale` or `offset`, whose value a group of weights shares."""
         expr: Expr = self.single[kind].parts[1]
         check_names(expr, self.fields, self.tables)
         for node in expr.walk():

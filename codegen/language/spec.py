@@ -30,12 +30,12 @@ class Signs:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Spec:
-    """weight = scale * level + offset"""
+    """A format, in which each weight is scale * level + offset."""
 
     name: str
     description: str
     id: int | None  # the GGUF type id
-    block: int  # weights
+    block: int  # the number of weights in a block
     fields: Mapping[str, Field]
     tables: Mapping[str, Table]
     scale: Expr
@@ -52,12 +52,15 @@ class Spec:
 
     @property
     def bits_per_weight(self) -> float:
-        """Without the row's header."""
+        """The stored bits for each weight, without the row's header."""
         return 8 * self.storage.size / self.block
 
     @property
     def gpu_bits(self) -> float:
-        """About the bits that a weight takes in a tile, where a field's values must repeat in step with 256 columns."""
+        """About the bits that a weight takes in a tile.
+
+        All tiles have one layout, so a field whose `per` does not divide a panel's 256 columns is stored more often.
+        """
         return sum(field.bits / math.gcd(field.per or 0, 256) for field in self.fields.values())
 
     @property
@@ -69,7 +72,7 @@ class Spec:
         return [field for field in self.fields.values() if field.name in names]
 
     def group_size(self, columns: int) -> int:
-        """How many neighbours in a row share both their scale and their offset."""
+        """How many neighbouring weights of a row share both their scale and their offset."""
         return math.gcd(columns, *(field.per or 0 for field in self.fields_of(self.scale, self.offset)))
 
     def evaluate(self, expr: Expr, values: Mapping[str, Array]) -> Array:

@@ -19,10 +19,10 @@ from qgen.codegen.language.tables import Table, evaluate_integers
 
 @dataclass(frozen=True, eq=False)
 class Storage:
-    """One record: a block, or a row's header."""
+    """The layout of one record, which is a block or a row's header."""
 
     size: int  # stored bytes
-    positions: Mapping[str, Array]  # for each field, [values, bits]
+    positions: Mapping[str, Array]  # for each field, the position of each bit of each value: [values, bits]
     gray_words: tuple[int, ...] = ()  # the first byte of each
     trit_bytes: tuple[int, ...] = ()
 
@@ -35,7 +35,7 @@ class Storage:
         return self.digits_start + TRITS_PER_BYTE * len(self.trit_bytes)
 
     def stored_bits(self, position: int) -> Sequence[int]:
-        """Where an expanded bit lies in the stored bytes, near enough to draw it. A trit has no bits of its own."""
+        """The stored bits to draw for a bit of the expanded record. A trit has none, so it gets its whole byte."""
         if position < 8 * self.size:
             return [position]
         if position < 8 * self.digits_start:
@@ -46,7 +46,7 @@ class Storage:
 
 
 def store_in_order(fields: Sequence[Field], block: int) -> Storage:
-    """Each field's values follow the last field's, bit against bit. Trits take whole bytes."""
+    """The layout in which each field's values follow the previous field's, with no gaps. Trits take whole bytes."""
     claims, end = _Claims(fields, block), 0
     for field in fields:
         count = field.values_in(block)
@@ -113,7 +113,7 @@ class _Claims:
 
     def __init__(self, fields: Sequence[Field], block: int, size: int | None = None) -> None:
         self.fields, self.block, self.size = fields, block, size
-        self.owners: dict[tuple[str, int, int], str] = {}  # (unit, byte, bit or digit) -> whose
+        self.owners: dict[tuple[str, int, int], str] = {}  # (unit, byte, bit or digit) -> its owner's name
         self.places: dict[tuple[str, int, int], tuple[str, int, int]] = {}  # (field, index, bit) -> (unit, byte, bit)
         self.coded: dict[str, dict[int, Position]] = {"gray": {}, "trit": {}}
 

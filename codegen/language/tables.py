@@ -71,7 +71,7 @@ def check_names(expr: Expr, names: Mapping[str, object], tables: Mapping[str, Ta
 
 
 def _operations(expr: Expr, tables: Mapping[str, Table], sizes: Mapping[str, int]) -> int:
-    """Its size with formulas written into it. `sizes` are those of what its names stand for."""
+    """Counts an expression's operations once its tables' formulas are written in. A name counts as its `sizes` says."""
     args = [_operations(arg, tables, sizes) for arg in expr.args]
     if expr.op == "lookup" and (formula := tables[expr.name].formula):
         return args[0] + _operations(formula.expr, tables, {formula.entry: args[0]})

@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _matrices(sources: list[Format | GgufFile], arguments: argparse.Namespace) -> Iterator[_Matrix]:
-    """Of a model, one tensor of each format and shape."""
+    """The matrices to time. A model gives one tensor of each format and shape."""
     for source in sources:
         if isinstance(source, Format):
             for rows, columns in arguments.shape:
@@ -116,7 +116,7 @@ def _print(timings: list[Timing]) -> None:
 
 
 def _by_tokens(timings: list[Timing]) -> dict[int, list[Timing]]:
-    """If any case has a peer, only those that do."""
+    """Groups the timings by their tokens. If any has a time of a peer, those without one are left out."""
     groups: dict[int, list[Timing]] = {}
     for timing in [timing for timing in timings if timing.peer_us] or timings:
         groups.setdefault(timing.case.tokens, []).append(timing)

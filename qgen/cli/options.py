@@ -14,14 +14,14 @@ SOURCES = "FORMAT|FILE.quant|MODEL.gguf"
 
 
 def open_source(name: str) -> Format | GgufFile:
-    """Model stores keep GGUF files under their hashes, without a suffix."""
+    """The format or the model with this name. Model stores keep files without a suffix, so the content counts too."""
     path = Path(name)
     is_model = path.suffix.lower() == ".gguf" or is_some_model(path)
     return read_gguf(name) if is_model else load_format(name)
 
 
 def open_sources(names: Sequence[str]) -> list[Format | GgufFile]:
-    """No names mean all built-in formats."""
+    """The formats and models with these names, or all built-in formats if there are no names."""
     return [open_source(name) for name in dict.fromkeys(names or format_names())]
 
 
@@ -40,7 +40,7 @@ def positive(text: str) -> int:
 
 
 def counts(text: str) -> list[int]:
-    """Numbers and ranges, as in 1,8,16-32."""
+    """Reads a list of numbers and ranges, as in 1,8,16-32."""
     ends = [[positive(end) for end in part.split("-", 1)] for part in text.split(",")]
     if any(not 0 <= pair[-1] - pair[0] < 4096 for pair in ends):
         raise argparse.ArgumentTypeError(f"{text!r} has a range that runs backwards, or over more than 4096 numbers")

@@ -14,7 +14,7 @@ def add_force(parser: argparse.ArgumentParser, what: str = "overwrite outputs th
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None], force: bool) -> None:
-    """None stands for an option that was not given. Not even `force` overwrites an input."""
+    """Refuses outputs that are unsafe to write. Not even `force` overwrites an input. None is an absent option."""
     sources, targets = [path for path in inputs if path and path.exists()], set[Path]()
     for path in filter(None, outputs):
         check_writable(path)

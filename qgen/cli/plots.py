@@ -10,7 +10,7 @@ from qgen.runtime.files import replacing
 
 
 def check_plot(path: Path) -> None:
-    """Refuses before the long work what would fail after it."""
+    """Refuses a plot that could not be drawn, before the long work that it would show."""
     kinds = _figure().canvas.get_supported_filetypes()
     if path.suffix[1:].lower() not in kinds:
         raise Error(f"cannot draw {path}: its name must end in .png, .svg or .pdf")
@@ -18,7 +18,7 @@ def check_plot(path: Path) -> None:
 
 @contextmanager
 def drawing(path: Path, title: str, x_label: str, y_label: str) -> Iterator[Any]:
-    """Axes with a logarithmic y, saved when the block ends."""
+    """Gives axes with a logarithmic y, and saves the figure when the `with` statement ends."""
     from matplotlib import ticker
 
     figure = _figure()

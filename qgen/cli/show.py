@@ -73,7 +73,7 @@ def _letters(fmt: Format) -> dict[str, str]:
 
 
 def _drawing(storage: Storage, letters: dict[str, str]) -> list[str]:
-    """Lines that repeat are drawn once."""
+    """The lines that show each stored bit as its field's letter. Lines that repeat are drawn once."""
     bits = ["."] * (8 * storage.size)
     for name, positions in storage.positions.items():
         for position in positions.ravel().tolist():
@@ -97,7 +97,8 @@ def _show_model(model: GgufFile) -> None:
     ]
     print_table(("tensor", "type", "shape", "size"), rows, text=(0, 1))
     known = [tensor for tensor in stored.values() if tensor.is_known]
-    weights, size = sum(math.prod(tensor.shape) for tensor in known), sum(tensor.packed.nbytes for tensor in known)
+    weight_count = sum(math.prod(tensor.shape) for tensor in known)
+    size = sum(tensor.packed.nbytes for tensor in known)
     kinds = ", ".join(f"{count} {name}" for name, count in Counter(t.type_name for t in model.values()).most_common())
     say(f"\n{len(model)} tensors: {kinds or 'none'}.")
-    say(f"{weights:,} weights in {size_text(size)}: {8 * size / max(weights, 1):.2f} bits a weight.")
+    say(f"{weight_count:,} weights in {size_text(size)}: {8 * size / max(weight_count, 1):.2f} bits a weight.")

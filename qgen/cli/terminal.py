@@ -18,7 +18,7 @@ R = TypeVar("R")
 
 
 def printable(text: object) -> str:
-    """With control characters spelt out, so that a stranger's file cannot drive the terminal."""
+    """The text with its control characters spelt out, so that a stranger's file cannot drive the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
 
 
@@ -30,7 +30,7 @@ def say(text: object = "") -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], text: Sequence[int] = (0,)) -> None:
-    """The columns in `text` are set flush left; the others hold numbers."""
+    """Prints a table. The columns whose indices are in `text` are set flush left; the others hold numbers."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, heading in enumerate(headings):
         table.add_column(heading, justify="left" if index in text else "right", overflow="fold")
@@ -40,21 +40,21 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], text:
 
 
 def tracked(items: Iterable[T], what: str, total: int | None = None) -> Iterable[T]:
-    """The items, behind a progress bar on a terminal."""
+    """Yields the items, and shows a progress bar meanwhile if stderr is a terminal."""
     console = Console(stderr=True)
     return progress.track(items, what, total, console=console, transient=True, disable=not console.is_terminal)
 
 
 @contextmanager
 def progress_bar(what: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function that advances it."""
+    """Shows a progress bar if stderr is a terminal, and gives a function that advances the bar."""
     console = Console(stderr=True)
     with progress.Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         yield partial(bar.advance, bar.add_task(what, total=total))
 
 
 def in_parallel(work: Callable[[T], R], items: Sequence[T], what: str) -> Iterator[R]:
-    """The results in order, from one thread a core."""
+    """Runs `work` on the items, with one thread for each core, and yields the results in order."""
     pool = ThreadPoolExecutor(CORES)
     try:
         yield from tracked(pool.map(work, items), what, len(items))

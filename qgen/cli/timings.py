@@ -1,4 +1,4 @@
-"""Tables of times, as tab-separated files that other kernels' figures share."""
+"""Tables of times: those that `qgen bench` writes, and those of other programs, its peers, that it reads."""
 
 import csv
 import io
@@ -55,7 +55,7 @@ def read_peers(path: Path) -> dict[Case, float]:
 
 
 def _rows(path: Path) -> list[tuple[int, dict[str, str]]]:
-    """The separator is the one under which the file has a heading."""
+    """The file's rows with their line numbers. Of tab, comma and semicolon, the one that gives a heading cuts them."""
     text = read_text(path)
     for separator in "\t,;":
         if (rows := _rows_below_heading(path, text, separator)) is not None:
@@ -85,7 +85,7 @@ def _rows_below_heading(path: Path, text: str, separator: str) -> list[tuple[int
 
 
 def _whole(path: Path, line: int, name: str, cell: str) -> int:
-    if not re.fullmatch(r"\+?[0-9]{1,18}(\.0{1,2})?", cell):  # 4.000 may mean 4000
+    if not re.fullmatch(r"\+?[0-9]{1,18}(\.0{1,2})?", cell):  # not 4.000, which in some locales means 4000
         raise Error(f"{path}:{line}: {name} is {cell!r:.40}, and not a whole number such as 4096")
     return int(cell.partition(".")[0])
 

@@ -19,8 +19,8 @@ from qgen.runtime.verify.checks import FEW_TOKENS_SLACK, require_close, spread
 from qgen.runtime.weights import Weights
 
 ROUNDS = 5
-_ROTATING_BYTES = 160e6  # three times the L2 of the largest GPUs
-_POOL = 61  # distinct rows and tokens; being prime, it lines up with no tile
+_ROTATING_BYTES = 160e6  # of all copies of a tensor together: three times the L2 cache of the largest GPUs
+_POOL = 61  # rows and tokens repeat after so many. It is prime, so that no two neighbouring tiles are alike.
 _CHECKED_ROWS = 128
 
 
@@ -31,7 +31,7 @@ def synthetic_weights(fmt: Format, rows: int, columns: int, experts: int = 0) ->
 
 
 class Rotation:
-    """Copies of one tensor on a GPU, and the exact results of some of its rows."""
+    """Copies of one tensor on a GPU, which products use in turn, and the exact results of some of its rows."""
 
     def __init__(self, fmt: Format, packed: Array, device: Device, dtype: str = "float32", top_k: int = 1) -> None:
         if device.is_emulated:
@@ -53,7 +53,7 @@ class Rotation:
 
 
 class Workload:
-    """A graph's worth of products at one number of tokens. Each has its own input, ids and output."""
+    """The products of one timed graph, all with the same number of tokens. Each has its own input, ids and output."""
 
     def __init__(self, rotation: Rotation, tokens: int) -> None:
         self._rotation, self._device, weights = rotation, rotation.device, rotation.weights
@@ -120,6 +120,7 @@ class Workload:
         require_close(self._result[..., self._rotation.checked_rows], exact, plan, FEW_TOKENS_SLACK)
 
     def _repeated(self, pool: Array, count: int) -> Buffer:
+        """A buffer of at least `count` tokens, in which those of the pool repeat."""
         buffer = self._device.allocate(max(count, _POOL) * pool.strides[0])
         self._device.upload(buffer.pointer, pool)
         filled = pool.nbytes

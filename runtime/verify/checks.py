@@ -15,7 +15,7 @@ from qgen.runtime.problem import Plan, Problem, round_up
 from qgen.runtime.weights import Weights
 
 INT8_NMSE, F16_NMSE = 1e-4, 1e-5
-FEW_TOKENS_SLACK = 10  # for an NMSE over too few tokens to be steady
+FEW_TOKENS_SLACK = 10  # the factor by which the bar rises where there are too few tokens for a steady NMSE
 _ROUNDING_NMSE = {"float32": 0, "float16": 2e-7, "bfloat16": 1e-5}  # what the result's own type adds, at most
 _SMALL_BATCH, _MMQ_TOKENS = 16, 27
 _SAMPLED_ROWS, _EMULATED_ROWS = 512, 128
@@ -26,7 +26,7 @@ class Mismatch(Error):
 
 
 def nmse(result: Array, exact: Array) -> float:
-    """The squared error over the squared value. NaN if the result is not finite."""
+    """The normalised mean squared error: the squared errors over the squared values. NaN if the result has one."""
     error, size = np.square(result.astype(np.float64) - exact).sum(), np.square(exact).sum()
     return float(error / size if size else error)
 
@@ -37,7 +37,7 @@ def exact_product(x: Array, values: Array) -> Array:
 
 
 def require_close(result: Array, exact: Array, plan: Plan, slack: float = 1) -> float:
-    """The NMSE, if it is under the bar for the plan's arithmetic, times `slack`."""
+    """Returns the NMSE. It is a `Mismatch` unless it is under `slack` times the bar for the plan's arithmetic."""
     error, bar = nmse(result, exact), slack * (INT8_NMSE if plan.int8 else F16_NMSE) + _ROUNDING_NMSE[result.dtype.name]
     if not error < bar:
         raise Mismatch(f"NMSE {error:.1e} at {plan.problem.tokens} tokens of {result.dtype.name}; the bar is {bar:.1e}")
@@ -51,14 +51,14 @@ def plan_of(weights: Weights, tokens: int) -> Plan:
 def product_error(weights: Weights, values: Array, x: Array, batch: int, rows: Array | slice = slice(None)) -> float:
     """The NMSE against float64 on `values`, the dequantized `rows`, with x multiplied `batch` tokens at a time.
 
-    Where a few columns or a large mean dominate the weights, the NMSE of few tokens is luck, so x should have many.
+    Where a few columns or a large mean dominate the weights, the NMSE of a few tokens varies widely, so give many.
     """
     result = np.concatenate([matmul(x[first : first + batch], weights)[:, rows] for first in range(0, len(x), batch)])
     return require_close(result, exact_product(x, values), plan_of(weights, batch))
 
 
 def require_equal(what: str, result: Array, expected: Array) -> None:
-    """Bit for bit, except that one NaN is as good as another."""
+    """Requires the same bits in both arrays, except that one NaN is as good as another."""
     bits = f"u{result.itemsize}"
     wrong = (result.view(bits) != expected.view(bits)) & ~((result != result) & (expected != expected))
     if wrong.any():
@@ -80,7 +80,7 @@ def tensor_errors(fmt: Format, packed: Array, device: Device, token_counts: Iter
 
 
 def spread(count: int, most: int) -> Array:
-    """Evenly spaced indices, with the first and the last."""
+    """At most `most` evenly spaced indices below `count`, among them the first and the last."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
 
 
@@ -151,7 +151,7 @@ def invariance(fmt: Format, device: Device) -> None:
 
 
 def experts(fmt: Format, device: Device) -> None:
-    """Each token meets the experts that it names, in each kernel."""
+    """Each token is multiplied by the experts that it names, in each kernel."""
     packed = cases.ordinary_weights(fmt, 3 * 50, cases.ragged_columns(fmt, tiles=1)).reshape(3, 50, -1)
     weights, values = Weights(fmt, packed, device), fmt.dequantize(packed).astype(np.float64)
     for tokens in (2, 9, 45):
