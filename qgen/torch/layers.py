@@ -1,15 +1,15 @@
 """Layers on packed weights."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
 from transformers.pytorch_utils import Conv1D
 
 from qgen.codegen.errors import Error
-from qgen.torch import ops
-from qgen.torch.backends import ACTIVATIONS
+from qgen.torch.hooks import is_watched
+from qgen.torch.operators import fused, ops
+from qgen.torch.operators.backends import ACTIVATIONS
 from qgen.torch.packed import Packed
 from qgen.torch.stand_in import StandIn
 
@@ -87,20 +87,11 @@ class Embedding(nn.Embedding):
         return rows
 
 
-def _gated(
-    x: Tensor,
-    ids: Tensor | None,
-    gate: Packed,
-    up: Packed,
-    activation: str,
-    biases: tuple[Tensor | None, ...] = (None, None),
-) -> Tensor:
-    """One launch, if the formats agree and no gradient would have it run again."""
-    if gate.format is up.format and not (torch.is_grad_enabled() and x.requires_grad):
-        y: Tensor = ops.gated(x, *up.operands(), biases[1], ids, gate.operands()[0], biases[0], activation)
-        return y
-    logits, factor = (ops.product(x, *w.operands(), bias, ids) for w, bias in zip((gate, up), biases, strict=True))
-    return ACTIVATIONS[activation](logits) * factor
+def _fused(x: Tensor, weights: Packed, gate: Packed | None = None, **options: Any) -> Tensor:
+    data, format, shape = weights.operands()
+    gate_data, gate_format, _ = gate.operands() if gate else (None, None, None)
+    y: Tensor = fused.fused(x, [data], [format], [shape], gate=gate_data, gate_format=gate_format, **options)
+    return y
 
 
 class LowRank(NamedTuple):
@@ -149,9 +140,12 @@ class Experts(nn.Module):
             gate, up = sum(changes, both).chunk(2, dim=-1)
             inner = ACTIVATIONS[self.activation](gate) * up
         else:
-            inner = _gated(x, ids, self.gate, self.up, self.activation)
-        outputs = sum(self._changes("down_proj", inner, ids), ops.product(inner, *self.down.operands(), None, ids))
-        return (outputs * top_k_weights.unsqueeze(-1)).sum(dim=-2).to(hidden_states.dtype)
+            inner = _fused(x, self.up, self.gate, ids=ids, activation=self.activation)
+        if changes := self._changes("down_proj", inner, ids):
+            y = (sum(changes, _fused(inner, self.down, ids=ids)) * top_k_weights.unsqueeze(-1)).sum(dim=-2)
+        else:
+            y = _fused(inner, self.down, ids=ids, mix=top_k_weights)
+        return y.to(hidden_states.dtype)
 
     def _changes(self, target: str, x: Tensor, ids: Tensor) -> list[Tensor]:
         return [update.product(x, ids, self.num_experts) for update in self.updates if update.target == target]
@@ -166,15 +160,10 @@ class GatedMlp(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_proj, self.up_proj
-        if type(gate) is Linear and type(up) is Linear and not _is_watched(gate) and not _is_watched(up):
-            inner = _gated(x, None, gate.packed, up.packed, self.activation, (gate.bias_for(x), up.bias_for(x)))
+        if type(gate) is Linear and type(up) is Linear and not is_watched(gate) and not is_watched(up):
+            biases = {"bias": up.bias_for(x), "gate_bias": gate.bias_for(x)}
+            inner = _fused(x, up.packed, gate.packed, activation=self.activation, **biases)
         else:  # an adapter or a hook must see each layer called
             inner = ACTIVATIONS[self.activation](gate(x)) * up(x)
         y: Tensor = self.down_proj(inner)
         return y
-
-
-def _is_watched(layer: nn.Module) -> bool:
-    """Whether calling a layer does more than its class's `forward`. accelerate and diffusers replace that method."""
-    hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
-    return any(hooks) or "forward" in layer.__dict__ or bool(_has_any_global_hook())  # type: ignore[no-untyped-call]

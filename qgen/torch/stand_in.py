@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qgen.codegen.errors import Error
-from qgen.torch import ops
+from qgen.torch.operators import ops
 from qgen.torch.packed import Packed
 
 

@@ -179,7 +179,7 @@ def test_an_unwatched_block_compiles_to_one_gated_product_and_a_replaced_forward
     mlp, graphs = GatedMlp(*(Linear(packed("Q8_0", 32, 32, seed=seed)) for seed in range(3)), "silu"), []
     x = torch.randn(2, 32)
     assert torch.compile(mlp, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)(x).any()
-    assert "qgen.gated" in graphs[0]
+    assert [graphs[0].count(f"torch.ops.qgen.{name}") for name in ("fused", "matmul")] == [1, 1]
     mlp.up_proj.forward = torch.zeros_like
     assert not mlp(x).any()
 

@@ -7,8 +7,9 @@ from support import open_or_skip
 import qgen
 from qgen.runtime import operations
 from qgen.runtime.weights import Weights
-from qgen.torch import Linear, Packed, backends, logits
+from qgen.torch import Linear, Packed
 from qgen.torch.layers import OutputLayer
+from qgen.torch.operators import backends, logits
 
 FORMAT = qgen.load_format("Q8_0")
 

@@ -7,7 +7,8 @@ from torch.nn import functional
 
 import qgen
 from qgen.codegen import cases
-from qgen.torch import Packed, backends, ops
+from qgen.torch import Packed
+from qgen.torch.operators import backends, ops
 
 FORMAT = qgen.load_format("IQ4_KS")
 

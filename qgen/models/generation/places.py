@@ -13,7 +13,7 @@ from qgen.runtime.cuda.backend import CudaBackend
 from qgen.runtime.cuda.step.transformer import Array, Tiles
 from qgen.runtime.device import Buffer
 from qgen.runtime.devices import open_cuda_backend
-from qgen.torch.backends import Stored
+from qgen.torch.operators.backends import Stored
 from qgen.torch.packed import Packed
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qgen.runtime.problem import Problem
 from qgen.runtime.weights import Weights
-from qgen.torch.backends import Stored, multiply
+from qgen.torch.operators.backends import Stored, multiply
 
 _INT8_GROUP = 32  # values of a token that share a scale
 _MOST_SPLIT_TOKENS = 128  # for more, decoding the weights once is less work than multiplying each token twice

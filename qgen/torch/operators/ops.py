@@ -1,4 +1,4 @@
-"""The operators in `torch.ops.qgen`. Each takes a `Packed`'s `operands()`: its data, its format's key and its shape."""
+"""The plain operators. Each takes a `Packed`'s `operands()`: its data, its format's key and its shape."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from qgen.torch import backends
-from qgen.torch.backends import ACTIVATIONS, Stored
-from qgen.torch.logits import float32_logits
+from qgen.torch.operators import backends
+from qgen.torch.operators.backends import ACTIVATIONS, Stored
+from qgen.torch.operators.logits import float32_logits
+from qgen.torch.operators.products import Product
 
 
 @custom_op("qgen::matmul", mutates_args=())
@@ -41,8 +42,8 @@ def gated(
     gate_bias: Tensor | None,
     activation: str,
 ) -> Tensor:
-    weights = Stored(data, format, tuple(shape))
-    return backends.multiply(x, ids, weights, bias, weights._replace(data=gate), gate_bias, activation)
+    product = Product(x, [data], [format], [shape], ids=ids, bias=bias, activation=activation)
+    return product._replace(gate=gate, gate_format=format, gate_bias=gate_bias).run()
 
 
 @custom_op("qgen::embedding", mutates_args=())

@@ -81,22 +81,12 @@ def _on_cpu(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def multiply(
-    x: Tensor,
-    ids: Tensor | None,
-    weights: Stored,
-    bias: Tensor | None,
-    gate: Stored | None = None,
-    gate_bias: Tensor | None = None,
-    activation: str = "silu",
-) -> Tensor:
+def multiply(x: Tensor, ids: Tensor | None, weights: Stored, bias: Tensor | None) -> Tensor:
     if not weights.runs_kernels:
-        y = _on_the_cpu(x, ids, weights, bias)
-        return (y * ACTIVATIONS[activation](_on_the_cpu(x, ids, gate, gate_bias)) if gate else y).to(x.dtype)
-    tiles, gating = weights.weights(), gate.weights() if gate else None
+        return _on_the_cpu(x, ids, weights, bias).to(x.dtype)
     if ids is None:
-        return operations.matmul(x, tiles, bias=bias, gate=gating, gate_bias=gate_bias, activation=activation)
-    return operations.matmul_experts(x, tiles, ids, bias=bias, gate=gating, gate_bias=gate_bias, activation=activation)
+        return operations.matmul(x, weights.weights(), bias=bias)
+    return operations.matmul_experts(x, weights.weights(), ids, bias=bias)
 
 
 def _on_the_cpu(x: Tensor, ids: Tensor | None, weights: Stored, bias: Tensor | None) -> Tensor:

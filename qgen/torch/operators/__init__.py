@@ -1,0 +1,1 @@
+"""The operators in `torch.ops.qgen`, and the code that runs them."""
