@@ -1,20 +1,32 @@
-"""Recognizes the experts of transformers' models, and tells whether `Experts` computes the same as they do."""
+"""Recognizes the routers and experts of transformers' models, and tells whether `Experts` can stand for the latter."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from qgen.torch.backends import ACTIVATIONS
+from qgen.torch.operators.backends import ACTIVATIONS
 
 # What transformers' `use_experts_implementation` says of a module that `Experts` can stand for.
 _PLAIN = {"has_gate": True, "has_bias": False, "is_concatenated": True}
+_ROUTERS = "router", "gate", "shared_expert_gate"  # their names in a block that has experts
 
 
 def holds_experts(module: nn.Module) -> bool:
     """Whether a module keeps dense experts in parameters of its own, and not in a layer for each."""
     is_named_so = "Expert" in type(module).__name__ or "gate_up_proj" in module._parameters
     return is_named_so and any(parameter.ndim > 1 for parameter in module.parameters(recurse=False))
+
+
+def is_in_router(name: str, modules: Mapping[str, nn.Module]) -> bool:
+    """Whether the module of that name helps to choose or weigh the experts of its block."""
+    parts = name.split(".")
+    return any(part in _ROUTERS and _has_experts(modules[".".join(parts[:depth])]) for depth, part in enumerate(parts))
+
+
+def _has_experts(block: nn.Module) -> bool:
+    return any(name == "experts" or holds_experts(child) for name, child in block.named_children())
 
 
 def activation_of(experts: Any) -> str | None:

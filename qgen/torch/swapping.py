@@ -17,9 +17,11 @@ from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, load_format
 from qgen.convert.recipe import matches, substitute
 from qgen.convert.slabs import CPU_WEIGHTS, GPU_WEIGHTS, Slab, convert, on_gpu
+from qgen.torch.adapters import _decode_stored_copy
 from qgen.torch.dense_output import DenseOutputLayer
+from qgen.torch.hooks import check_hooks_can_move, move_hooks
 from qgen.torch.layers import Experts, Linear, OutputLayer
-from qgen.torch.mixtures import activation_of, holds_experts
+from qgen.torch.mixtures import activation_of, holds_experts, is_in_router
 from qgen.torch.packed import Packed
 
 
@@ -33,15 +35,18 @@ def quantize_model(
 ) -> nn.Module:
     """Swaps each `nn.Linear`, GPT-2 `Conv1D` and set of experts for a packed layer, in place, and returns the model.
 
-    It leaves alone the layers whose names match a glob in `skip`, subclasses of those two, adapters, and layers whose
-    weights belong to another module too, such as a tied output. `importance` gives layers, by name, a value for each
-    column. The search runs on `device`. If anything is refused, the model is left as it was.
+    It leaves alone the layers whose names match a glob in `skip`, subclasses of those two, routers, adapters, and
+    layers whose weights belong to another module too, such as a tied output. Packed layers keep the dense ones' hooks.
+    `importance` gives layers, by name, a value for each column. The search runs on `device`. If anything is refused,
+    the model is left as it was.
     """
     fmt = format if isinstance(format, Format) else load_format(format)
     modules = dict(model.named_modules(remove_duplicate=False))
     patterns, importance = [skip] if isinstance(skip, str) else list(skip), importance or {}
     _check_names(modules, patterns, importance)
     chosen = _chosen(modules, patterns)
+    for name, module in chosen.items():
+        check_hooks_can_move(name, module)
     packer = _Packer(fmt, str(device), _importance_by_weights(modules, importance))
     outputs = {part.get_output_embeddings() for part in model.modules() if isinstance(part, PreTrainedModel)}
     layers: dict[nn.Module, nn.Module] = {}
@@ -53,9 +58,13 @@ def quantize_model(
             layers[module] = layer.train(module.training)
     for note in packer.notes:
         warnings.warn(note, stacklevel=2)
-    for name, module in chosen.items():
-        if name and module in layers:
+    for dense, packed in layers.items():
+        move_hooks(dense, packed)
+    for name, module in modules.items():
+        if name and name in chosen and module in layers:
             model.set_submodule(name, layers[module])
+        elif type(module) is nn.Linear and is_in_router(name, modules):  # a stored state dict may hold it packed
+            module.register_load_state_dict_pre_hook(_decode_stored_copy)  # type: ignore[no-untyped-call]
     return layers.get(model, model)
 
 
@@ -96,6 +105,7 @@ def _chosen(modules: Mapping[str, nn.Module], patterns: list[str]) -> dict[str, 
         for name, module in modules.items()
         if (type(module) in (nn.Linear, Conv1D, DenseOutputLayer) or holds_experts(module))
         and not name.startswith(adapters)
+        and not is_in_router(name, modules)
         and not any(matches(key, pattern) for key in _weights_of(name, module) for pattern in patterns)
     }
     kept = {id(p) for name, module in modules.items() if name not in wanted for p in module.parameters(recurse=False)}

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.utils import prune
 
 import qgen
 from qgen.torch import Experts, Linear, quantize_model, swapping
@@ -101,6 +102,56 @@ def test_experts_that_clamp_stay_dense():
     experts._apply_gate = lambda both: plain(both.clamp(max=100))
     with pytest.warns(UserWarning, match="stays dense"):
         assert quantize_model(experts, "Q8_0") is experts
+
+
+@pytest.mark.parametrize(("kind", "router"), [("qwen2_moe", "shared_expert_gate"), ("hunyuan_v1_moe", "gate.wg")])
+def test_routers_stay_dense_and_take_a_state_dict_that_holds_them_packed(kind, router):
+    sizes = {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    model, name = quantize_model(tiny(kind, **sizes), "Q8_0"), f"model.layers.0.mlp.{router}"
+    assert [path for path, module in model.named_modules() if type(module) is nn.Linear] == [name]
+    stored = copy.deepcopy(model)
+    stored.set_submodule(name, layer := quantize_model(tiny(kind, **sizes).get_submodule(name), "Q4_0"))
+    model.load_state_dict(stored.state_dict())
+    assert torch.equal(model.get_submodule(name).weight, layer.packed.dequantize())
+
+
+def test_a_gate_without_experts_is_no_router():
+    assert isinstance(quantize_model(nn.ModuleDict({"gate": nn.Linear(32, 32)}), "Q8_0").gate, Linear)
+
+
+def test_hooks_move_to_the_packed_layer_and_their_handles_still_work():
+    model, seen, x = nn.Sequential(nn.Linear(32, 32)), [], torch.ones(32, requires_grad=True)
+    handle = model[0].register_forward_hook(lambda layer, args, kwargs, y: 2 * y, with_kwargs=True)
+    model[0].register_forward_pre_hook(lambda layer, _: seen.append(layer))
+    model[0].register_full_backward_hook(lambda layer, *_: seen.append(layer))
+    (doubled := quantize_model(model, "Q8_0")(x)).sum().backward()
+    assert seen == [model[0]] * 2
+    handle.remove()
+    assert torch.equal(doubled, 2 * model(x))
+
+
+def test_accelerates_hook_moves_too():
+    hooks, layer = pytest.importorskip("accelerate.hooks"), nn.Linear(32, 32)
+    hook = hooks.ModelHook()
+    hook.post_forward = lambda layer, y: type(layer)
+    assert quantize_model(hooks.add_hook_to_module(layer, hook), "Q8_0")(torch.ones(32)) is Linear
+
+
+@pytest.mark.parametrize(
+    ("attach", "cause"),
+    [
+        (lambda layer: setattr(layer, "forward", torch.sin), "a `forward` of its own"),
+        (lambda layer: layer.register_state_dict_pre_hook(print), "hooks on its state dict"),
+        (lambda layer: prune.l1_unstructured(layer, "weight", 0.5), "weights that a hook computes"),
+    ],
+)
+def test_what_cannot_move_to_a_packed_layer_is_refused(attach, cause):
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    attach(model[1])
+    with pytest.raises(qgen.Error, match=f"layer 1 has {cause}"):
+        quantize_model(model, "Q8_0")
+    assert type(model[0]) is nn.Linear
+    assert type(quantize_model(model, "Q8_0", skip="1")[0]) is Linear
 
 
 def test_the_logits_are_float32():
