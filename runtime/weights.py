@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,7 +18,7 @@ from qgen.codegen.lowering.decoder import Decoder
 from qgen.codegen.lowering.repack import ByteMap, repack_for
 from qgen.codegen.lowering.tile import TILE_COLUMNS, TILE_ROWS
 from qgen.runtime.arrays import Layout, type_name
-from qgen.runtime.device import Buffer
+from qgen.runtime.device import Buffer, Device
 from qgen.runtime.devices import open_device
 from qgen.runtime.launcher import Launcher
 from qgen.runtime.problem import Problem, divide_up
@@ -63,6 +65,37 @@ class _Layout(NamedTuple):
     @property
     def size(self) -> int:
         return self.headers_at + self.matrices * self.strips * TILE_ROWS * self.header_bytes
+
+
+class _Staging:
+    """The device memory that repacking needs: a slab for packed rows, and the maps of their bytes."""
+
+    def __init__(self) -> None:
+        self._slabs: dict[Device, Buffer] = {}
+        self._maps: dict[tuple[Device, ByteMap], tuple[Buffer, Buffer]] = {}
+
+    def slab(self, device: Device, size: int) -> Buffer:
+        if device not in self._slabs or self._slabs[device].size < size:
+            self._slabs[device] = device.allocate(size)
+        return self._slabs[device]
+
+    def outputs_and_terms(self, device: Device, byte_map: ByteMap) -> tuple[Buffer, Buffer]:
+        if (device, byte_map) not in self._maps:
+            self._maps[device, byte_map] = device.to_device(byte_map.outputs), device.to_device(byte_map.terms)
+        return self._maps[device, byte_map]
+
+
+_staging: ContextVar[_Staging | None] = ContextVar("staging", default=None)
+
+
+@contextmanager
+def shared_staging() -> Iterator[None]:
+    """Within it, this thread's weights are repacked through the same memory, which is freed at its end."""
+    token = _staging.set(_Staging())
+    try:
+        yield
+    finally:
+        _staging.reset(token)
 
 
 class Weights:
@@ -171,8 +204,9 @@ class Weights:
         """Runs of whole strips: their packed rows, a place for those on the device, and the repack's arguments."""
         spec, period, row_bytes = self.format, repack_for(self.decoder).period, matrices.shape[-1]
         step = TILE_ROWS * max(1, _SLAB_BYTES // (TILE_ROWS * row_bytes))
-        slab = self.device.allocate(min(step, self.rows) * row_bytes)
-        outputs, terms = self.device.to_device(byte_map.outputs), self.device.to_device(byte_map.terms)
+        staging = _staging.get() or _Staging()
+        slab = staging.slab(self.device, min(step, self.rows) * row_bytes)
+        outputs, terms = staging.outputs_and_terms(self.device, byte_map)
         arguments = REPACK(
             packed=slab.pointer,
             outputs=outputs.pointer,

@@ -1,4 +1,4 @@
-"""Time products on the GPU, after checking each result."""
+"""Time products on the GPU, after checking each result; or time how fast a model generates text."""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -8,6 +8,7 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 from qgen.cli import options
+from qgen.cli.generating import bench_generate
 from qgen.cli.outputs import add_force, check_outputs
 from qgen.cli.plots import check_plot, drawing
 from qgen.cli.terminal import print_table, say, shape_text, tracked
@@ -42,11 +43,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--against", type=Path, metavar="TABLE.tsv", help="show the speed-up over the best times in this file")
     add("--tsv", type=Path, metavar="OUT", help="write the times in the columns that --against reads")
     add("--plot", type=Path, metavar="OUT.png", help="draw time against tokens")
+    add("--generate", action="store_true", help="time a model's generate(), in tokens a second")
+    counts_help = "for --generate: counts and ranges of"
+    add("--sequences", type=options.counts, metavar="N", help=f"{counts_help} sequences at once (default: 1)")
+    add("--depth", type=options.counts, metavar="N", help=f"{counts_help} tokens in a prompt (default: 512)")
     add_force(parser)
     options.add_device(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.generate:
+        _refuse_options_of_products(arguments)
+        bench_generate(arguments.sources, arguments.sequences or [1], arguments.depth or [512], arguments.device)
+        return
+    if arguments.sequences or arguments.depth:
+        raise Error("--sequences and --depth need --generate")
     sources = options.open_sources(arguments.sources)
     matrices = list(_matrices(sources, arguments))
     if arguments.top_k > 1 and not any(matrix.experts for matrix in matrices):
@@ -66,6 +77,13 @@ def run(arguments: argparse.Namespace) -> None:
         write_timings(arguments.tsv, timings)
     if arguments.plot:
         _plot(arguments.plot, timings, str(device))
+
+
+def _refuse_options_of_products(arguments: argparse.Namespace) -> None:
+    add_arguments(parser := argparse.ArgumentParser())
+    for name, default in vars(parser.parse_args([])).items():
+        if name not in ("sources", "generate", "sequences", "depth", "device") and getattr(arguments, name) != default:
+            raise Error(f"--{name.replace('_', '-')} is for timing products, and does not apply with --generate")
 
 
 def _matrices(sources: list[Format | GgufFile], arguments: argparse.Namespace) -> Iterator[_Matrix]:

@@ -1,15 +1,18 @@
-"""Write the formats' CUDA source, and compile it into the cache."""
+"""Write the formats' CUDA source and compile it into the cache, or compile the kernels of a model."""
 
 import argparse
 from pathlib import Path
 
+from qgen.cli import options
 from qgen.cli.outputs import add_force, check_writable
 from qgen.cli.terminal import in_parallel, print_table, say, size_text
 from qgen.codegen.errors import Error
-from qgen.codegen.format import Format, format_names, load_format
+from qgen.codegen.format import Format
 from qgen.codegen.targets.cuda import kernels, source
 from qgen.codegen.targets.cuda.kernels import Kernel
 from qgen.codegen.targets.cuda.target import CUDA
+from qgen.gguf.file import GgufFile
+from qgen.models.launches import Products, launches_of, model_kernels
 from qgen.runtime.cache import cache_folder
 from qgen.runtime.cuda.compilers import CUDA_COMPILERS, cuda_compiler
 from qgen.runtime.cuda.gpus import TYPICAL, Gpu, typical_gpu
@@ -28,11 +31,12 @@ _SHARED = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("formats", nargs="*", metavar="FORMAT|FILE.quant", help="default: all built-in formats")
+    parser.add_argument("sources", nargs="*", metavar=options.SOURCES, help="default: all built-in formats")
     arch_help = f"any of {', '.join(TYPICAL)} (default: this machine's GPU, or sm_90a without one)"
     parser.add_argument("--arch", nargs="+", action="extend", help=arch_help)
     parser.add_argument("--compiler", choices=CUDA_COMPILERS, help="default: pycuda if it is installed")
-    parser.add_argument("--out", type=Path, default=Path("generated"), metavar="DIR", help="default: generated")
+    out_help = "default: generated; a model's source is written only if this is given"
+    parser.add_argument("--out", type=Path, metavar="DIR", help=out_help)
     add_force(parser, "overwrite files in DIR that qgen did not write")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--check", action="store_true", help="write and compile nothing; fail if DIR is stale")
@@ -40,11 +44,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    formats = [load_format(name) for name in dict.fromkeys(arguments.formats or format_names())]
-    if len({fmt.name for fmt in formats}) < len(set(formats)):
-        raise Error("two of the formats have the same name, and would be written to the same folder")
+    sources = options.open_sources(arguments.sources)
+    formats = [source for source in sources if isinstance(source, Format)]
+    models = [source for source in sources if isinstance(source, GgufFile)]
+    models_formats = [fmt for model in models for _, fmt in options.matrices_of(model)]
+    compiles = not arguments.check and not arguments.source_only
+    if models and not compiles and not arguments.out:
+        raise Error("a model has source files only with --out, so --check and --source-only need that")
     gpus = [typical_gpu(arch) for arch in dict.fromkeys(arguments.arch)] if arguments.arch else [_own_gpu()]
-    sources = {arguments.out / path: text for path, text in source_files(formats, gpus).items()}
+    to_write = list(dict.fromkeys(formats + models_formats if arguments.out else formats))
+    outcome = _write(to_write, gpus, arguments.out or Path("generated"), arguments) if to_write else None
+    if compiles:
+        _compile(formats, models, gpus, arguments.compiler)
+    if outcome:
+        say(outcome)
+
+
+def _write(formats: list[Format], gpus: list[Gpu], folder: Path, arguments: argparse.Namespace) -> str:
+    """Returns what there is to say about it."""
+    if len({fmt.name for fmt in formats}) < len(formats):
+        raise Error("two of the formats have the same name, and would be written to the same folder")
+    sources = {folder / path: text for path, text in source_files(formats, gpus).items()}
     stale = [path for path, text in sources.items() if not path.is_file() or path.read_bytes() != text.encode()]
     if arguments.check and stale:
         raise Error(f"{len(stale)} files are stale or missing, such as {stale[0]}; run `qgen build`")
@@ -56,9 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
     for path in stale:
         with replacing(path) as draft:
             draft.write_bytes(sources[path].encode())
-    if not arguments.check and not arguments.source_only:
-        _compile(formats, gpus, arguments.compiler)
-    say(f"{arguments.out}: {len(sources)} source files, " + (f"{len(stale)} written" if stale else "up to date"))
+    return f"{folder}: {len(sources)} source files, " + (f"{len(stale)} written" if stale else "up to date")
 
 
 def _is_generated(path: Path, wanted: str) -> bool:
@@ -91,13 +109,25 @@ def _own_gpu() -> Gpu:
         return typical_gpu("sm_90a")
 
 
-def _compile(formats: list[Format], gpus: list[Gpu], compiler_name: str | None) -> None:
+def _compile(formats: list[Format], models: list[GgufFile], gpus: list[Gpu], compiler_name: str | None) -> None:
     compiler = cuda_compiler(compiler_name, gpus)
-    jobs = [(kernel, gpu.arch) for gpu in gpus for kernel in _SHARED]
-    jobs += [(kernel, gpu.arch) for fmt in formats for gpu in gpus for kernel in usual_kernels(fmt, gpu)]
-    sizes: dict[object, list[int]] = {}
-    for job, binary in zip(jobs, in_parallel(lambda job: compiler.build(*job), jobs, "Compiling"), strict=True):
-        sizes.setdefault(job[0].format, []).append(len(binary))
-    rows = [(f.name, CUDA.lower(f).strategy.title, len(sizes[f]), size_text(sum(sizes[f]))) for f in formats]
-    print_table(("format", "decoded by", "kernels", "code"), rows, text=(0, 1))
-    say(f"\nCompiled by {compiler.name} for {', '.join(gpu.arch for gpu in gpus)}, into {cache_folder()}")
+    format_jobs = {fmt: [(kernel, gpu.arch) for gpu in gpus for kernel in usual_kernels(fmt, gpu)] for fmt in formats}
+    format_rows = [(fmt.name, CUDA.lower(fmt).strategy.title, jobs) for fmt, jobs in format_jobs.items()]
+    model_rows = [_model_row(model, gpus) for model in models]
+    shared = [(kernel, gpu.arch) for gpu in gpus for kernel in _SHARED if formats]
+    jobs = list(dict.fromkeys(shared + [job for *_, own in format_rows + model_rows for job in own]))
+    sizes = dict(zip(jobs, in_parallel(lambda job: len(compiler.build(*job)), jobs, "Compiling"), strict=True))
+    for headings, rows in ((("format", "decoded by"), format_rows), (("model", "runs on"), model_rows)):
+        if rows:
+            cells = [(name, way, len(own), size_text(sum(sizes[job] for job in own))) for name, way, own in rows]
+            print_table((*headings, "kernels", "code"), cells, text=(0, 1))
+            say()
+    say(f"Compiled by {compiler.name} for {', '.join(gpu.arch for gpu in gpus)}, into {cache_folder()}")
+
+
+def _model_row(model: GgufFile, gpus: list[Gpu]) -> tuple[str, str, list[tuple[Kernel, str]]]:
+    """Its name, how it runs, and each kernel with its architecture."""
+    launches = launches_of(model)
+    way = f"single products ({launches.reason})" if isinstance(launches, Products) else "the fused step"
+    jobs = [(kernel, gpu.arch) for gpu in gpus for kernel in model_kernels(model, launches, gpu)]
+    return model.paths[0].name, way, jobs

@@ -9,6 +9,7 @@ from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, format_names, load_format
 from qgen.gguf.file import GgufFile, Tensor, read_gguf
 from qgen.gguf.header import is_some_model
+from qgen.models.launches import quantized_matrices
 
 SOURCES = "FORMAT|FILE.quant|MODEL.gguf"
 
@@ -27,8 +28,7 @@ def open_sources(names: Sequence[str]) -> list[Format | GgufFile]:
 
 def matrices_of(model: GgufFile) -> list[tuple[Tensor, Format]]:
     """The quantized tensors that can be multiplied."""
-    known = [tensor for tensor in model.values() if tensor.is_known and 0 not in tensor.shape and len(tensor.shape) > 1]
-    if not (matrices := [(tensor, tensor.format) for tensor in known if tensor.format]):
+    if not (matrices := quantized_matrices(model)):
         raise Error(f"{model.paths[0]} has no quantized matrix in a format that qgen knows")
     return matrices
 

@@ -1,14 +1,22 @@
 """Time the launch variants on this GPU, and keep those that beat the rules."""
 
 import argparse
+from collections.abc import Iterator
 
 from qgen.cli import options
 from qgen.cli.terminal import print_table, say, shape_text, tracked
+from qgen.codegen.errors import Error
 from qgen.codegen.format import Format
-from qgen.runtime.cuda.plan.table import read_table, table_path, write_table
-from qgen.runtime.cuda.plan.tune import SPANS, best_variants
+from qgen.gguf.file import GgufFile
+from qgen.models.launches import Products, launches_of
+from qgen.runtime.cuda.backend import CudaBackend
+from qgen.runtime.cuda.plan.products import tune_product
+from qgen.runtime.cuda.plan.storing import store
+from qgen.runtime.cuda.plan.table import Section, read_table, section_of, table_path
+from qgen.runtime.cuda.plan.tune import SPANS
+from qgen.runtime.cuda.step.tuning import Tuned, tune_span
 from qgen.runtime.devices import open_cuda_backend
-from qgen.runtime.verify.bench import Rotation, synthetic_weights
+from qgen.runtime.problem import Problem
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,23 +27,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    jobs: list[tuple[Format, int, int]] = []
+    products, fused_models = list[Problem](), list[GgufFile]()
     for source in options.open_sources(arguments.sources):
         if isinstance(source, Format):
-            jobs += [(source, rows, columns) for rows, columns in arguments.shape]
+            products += [Problem(source, rows, columns, tokens=1) for rows, columns in arguments.shape]
+            continue
+        options.matrices_of(source)
+        if isinstance(launches := launches_of(source), Products):
+            say(f"The fused step cannot run {source.paths[0]}, so each matrix is tuned alone: {launches.reason}")
+            products += [problem for problem in launches.problems if not problem.experts]
         else:
-            jobs += [(fmt, t.shape[0], t.shape[1]) for t, fmt in options.matrices_of(source) if len(t.shape) == 2]
-    for fmt, _, columns in jobs:
-        fmt.row_bytes(columns)
+            fused_models.append(source)
+    for problem in products:
+        problem.format.row_bytes(problem.columns)
     device = open_cuda_backend(arguments.device, arguments.arch)
-    path, report = table_path(device.gpu), []
-    read_table(path)  # a damaged table is refused before any time is spent
-    for fmt, rows, columns in tracked(list(dict.fromkeys(jobs)), "Tuning"):
-        results = best_variants(device.gpu, Rotation(fmt, synthetic_weights(fmt, rows, columns), device))
-        section = {span: result.variant for span, result in results.items() if result.variant}
-        write_table(path, device.gpu, read_table(path) | {(fmt.name, rows, columns): section})
-        gains = [f"{result.gain:.0%}" if result.variant else "-" for result in results.values()]
-        report.append((fmt.name, shape_text((rows, columns)), *gains))
-    say("The time saved over the rules, by the number of tokens:\n")
-    print_table(("format", "shape", *(str(span[-1]) for span in SPANS)), report)
+    if device.is_emulated:
+        raise Error("only a GPU can be timed")
+    read_table(path := table_path(device.gpu))  # a damaged table is refused before any time is spent
+    gains: dict[Section, dict[range, str]] = {}
+    for span, (problem, tokens, result) in _results(device, list(dict.fromkeys(products)), fused_models):
+        store(device.gpu, problem, tokens, result.variant)
+        gains.setdefault(section_of(problem), {})[span] = f"{result.gain:.1%}" if result.variant else "-"
+    say("The time saved over the rules, by the number of tokens. In the fused step it is a share of whole layers.\n")
+    rows = [(name, shape_text(shape), *(own.get(span, "") for span in SPANS)) for (name, *shape), own in gains.items()]
+    print_table(("product", "shape", *(str(span[-1]) for span in SPANS)), rows)
     say(f"\nWritten to {path}")
+
+
+def _results(device: CudaBackend, products: list[Problem], models: list[GgufFile]) -> Iterator[tuple[range, Tuned]]:
+    for problem in tracked(products, "Tuning"):
+        yield from ((span, Tuned(problem, span, result)) for span, result in tune_product(device, problem).items())
+    for file in models:
+        yield from _fused_results(device, file)
+
+
+def _fused_results(device: CudaBackend, file: GgufFile) -> Iterator[tuple[range, Tuned]]:
+    from qgen.models.generation.engines import engine_of
+    from qgen.models.loading import build_model
+
+    model = build_model(file, device.name, None, packed=True)
+    if isinstance(engine := engine_of(model), str):
+        raise Error(f"the fused step cannot run {file.paths[0]}, since {engine}")
+    with engine.place.current():
+        for span in tracked(SPANS, "Tuning"):
+            yield from ((span, tuned) for tuned in tune_span(device, engine.transformer, engine.place.allocate, span))

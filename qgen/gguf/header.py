@@ -145,6 +145,19 @@ class _Cursor:
         raw: bytes = self.numbers("s", self.count(1, "bytes in one string", MAX_BYTES))[0]
         return raw.decode(errors="replace")
 
+    def strings(self, count: int) -> list[str]:
+        """A vocabulary has hundreds of thousands, so this loop calls `string` only to refuse one."""
+        data, at, texts, limit = self.data, self.at, list[str](), min(len(self.data), MAX_BYTES)
+        for _ in range(count):
+            start = at + 8
+            if (end := start + int.from_bytes(data[at:start], "little")) > limit:
+                self.at = at
+                self.string()
+            texts.append(data[start:end].decode(errors="replace"))
+            at = end
+        self.at = at
+        return texts
+
     def value(self, kind: int, depth: int = 0) -> Any:
         if kind in _CODES:
             return self.number(_CODES[kind])
@@ -156,6 +169,8 @@ class _Cursor:
         self.items += count
         if item_kind in _CODES:
             return list(self.numbers(_CODES[item_kind], count))
+        if item_kind == GGUFValueType.STRING:
+            return self.strings(count)
         return [self.value(item_kind, depth + 1) for _ in range(count)]
 
     def tensor(self) -> TensorEntry:

@@ -17,6 +17,7 @@ from qgen.models.tensors import Stored, Tensors
 from qgen.models.vocabulary import Vocabulary
 from qgen.runtime.arrays import type_name
 from qgen.runtime.devices import open_device
+from qgen.runtime.weights import shared_staging
 from qgen.torch.dense_output import DenseOutputLayer
 from qgen.torch.layers import Embedding, Experts, GatedMlp, Linear, OutputLayer
 from qgen.torch.packed import Packed
@@ -34,13 +35,15 @@ def load_model(path: str | os.PathLike[str], device: Any = "cuda", dtype: torch.
 
 
 def build_model(file: GgufFile, device: Any, dtype: Any, *, packed: bool) -> Any:
+    """On the device "meta", the model has its layers, shapes and formats, and no weights are read."""
     architecture, vocabulary = architecture_of(file), Vocabulary(file)
     config, device = config_of(file, vocabulary), _checked_device(device)
     has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     dtype = getattr(torch, type_name(dtype or ("bfloat16" if has_bfloat16 else "float32")))
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    _Filler(file, architecture, model, device, dtype, packed).fill()
+    with shared_staging():
+        _Filler(file, architecture, model, device, dtype, packed).fill()
     eos_first = sorted(vocabulary.stops, key=lambda stop: (stop != config.eos_token_id, stop))  # the first one pads
     model.generation_config.eos_token_id = eos_first or None
     model.generation_config.suppress_tokens = vocabulary.suppressed() or None
@@ -164,7 +167,14 @@ class _Filler:
 
     def _packed(self, stored: Stored) -> Packed:
         assert stored.format
-        return Packed(stored.format, stored.packed(), self.device, self.dtype)
+        if self.device.type != "meta":
+            return Packed(stored.format, stored.packed(), self.device, self.dtype)
+        one_row = torch.zeros(1, stored.format.row_bytes(stored.shape[-1]), dtype=torch.uint8)
+        packed = Packed(stored.format, one_row, dtype=self.dtype)
+        packed.shape = stored.shape  # the move makes its data anew, in this shape
+        return packed.to(self.device)
 
     def _dense(self, stored: Stored) -> torch.Tensor:
+        if self.device.type == "meta":
+            return torch.empty(stored.shape, dtype=self.dtype, device=self.device)
         return torch.from_numpy(stored.dequantize()).to(self.dtype).to(self.device)

@@ -30,7 +30,7 @@ def build_tokenizer(file: GgufFile) -> Any:
     if templates and Keys.Tokenizer.BOS_ID in file.metadata and "bos" in vocabulary.roles and adds_bos(vocabulary):
         vocabulary.types[vocabulary.roles["bos"]] = TokenType.CONTROL  # a chat's BOS is written as text
     tokenizer = GgufTokenizer(
-        tokenizer_object=encoder_for(vocabulary),
+        tokenizer_object=_Uncopied(encoder_for(vocabulary)),
         chat_template=templates if len(templates) > 1 else templates.get("default"),
         clean_up_tokenization_spaces=False,
     )
@@ -40,6 +40,16 @@ def build_tokenizer(file: GgufFile) -> Any:
     tokenizer.add_bos_token = adds_bos(vocabulary)
     tokenizer.add_eos_token = vocabulary.metadata.value(Keys.Tokenizer.ADD_EOS, False)
     return tokenizer
+
+
+class _Uncopied:
+    """Hands an encoder over to transformers, whose deep copy of it would take as long as building it did."""
+
+    def __init__(self, encoder: Any) -> None:
+        self._encoder = encoder
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self._encoder
 
 
 def _chat_templates(file: GgufFile) -> dict[str, str]:
