@@ -108,6 +108,10 @@ def test_another_kind_of_model_is_named_with_the_way_to_convert_it(run, tmp_path
         (["bench", "Q4_K", "--tsv", "t.svg", "--plot", "./t.svg"], "named for two outputs"),
         (["bench", "Q4_K", "--tsv", "."], "it is a folder"),
         (["bench", "Q4_K", "--device", "emulator"], "only a GPU can be timed"),
+        (["bench", "--generate"], "needs GGUF files"),
+        (["bench", "Q4_K", "--generate"], "needs GGUF files"),
+        (["bench", "m.gguf", "--generate", "--tsv", "t.tsv"], "--tsv is for timing products"),
+        (["bench", "Q4_K", "--depth", "5"], "need --generate"),
         (["tune", "Q4_K", "--device", "emulator"], "only a GPU can be timed"),
     ],
 )
