@@ -40,13 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from qgen.models.starting import Start
+    from qgen.models.starting import starting
 
     sampling, prompt = _sampling(arguments), arguments.prompt
     _check_text("prompt", prompt or "")
     _check_text("system message", arguments.system or "")
     file = read_gguf(arguments.model)
-    with Start(file, arguments.device, is_greedy=not sampling, may_fuse=not arguments.lora) as start:
+    with starting(file, arguments.device, may_fuse=not arguments.lora) as start:
         tokenizer = start.tokenizer()
         from qgen.models.conversation import Transcript
         from qgen.models.lora import add_lora, open_lora

@@ -64,7 +64,8 @@ def _products_in(module: Any, config: Any) -> Iterator[Problem]:
         yield _product(module.packed.format, module.packed.shape)
     elif isinstance(module, Experts):
         yield from _gated(module.gate, module.up, module.activation, config.num_experts_per_tok)
-        yield _product(module.down.format, module.down.shape, config.num_experts_per_tok)
+        down = _product(module.down.format, module.down.shape, config.num_experts_per_tok)
+        yield down._replace(operands=frozenset(["ids", "mix"]))
     elif isinstance(module, GatedMlp) and isinstance(module.gate_proj, Linear) and isinstance(module.up_proj, Linear):
         yield from _gated(module.gate_proj.packed, module.up_proj.packed, module.activation)
         yield from _products_in(module.down_proj, config)

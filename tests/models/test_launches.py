@@ -79,8 +79,8 @@ def test_every_kernel_that_generating_loads_is_built(name, files, loaded, device
 
 
 def test_run_has_every_kernel_under_way_before_it_generates(files, loaded, monkeypatch, run):
-    ahead, leave = set(), starting.Start.__exit__
-    monkeypatch.setattr(starting.Start, "__exit__", lambda *given: (leave(*given), ahead.update(loaded))[0])
+    ahead, leave = set(), starting.Start.wait
+    monkeypatch.setattr(starting.Start, "wait", lambda start: (leave(start), ahead.update(loaded)))
     assert "without the fused step" not in run("run", files["llama"], "the", "--max-tokens", 3, "--top-k", 5)
     assert loaded == ahead
 
@@ -155,7 +155,9 @@ def test_tune_stores_a_models_launches_as_it_goes(files, loaded, device, run, mo
     monkeypatch.setattr(chain_tuning, "best_of", lambda *_: tuning.Result(ODD, 0.1))
     run("tune", files["llama"], status=130)
     sections = [("Q8_0-Q8_0-Q8_0-norm", 512, 128), ("Q8_0-residual", 128, 256), ("Q8_0-gated-norm", 512, 128)]
-    expected = {section: {range(1, 2): ODD} for section in [*sections, ("Q8_0-residual", 128, 512)]}
+    expected = {
+        section: {range(1, 2): ODD} for section in [*sections, ("Q8_0-residual", 128, 512), ("Q8_0-norm", 300, 128)]
+    }
     assert read_table(table_path(device.gpu)) == expected
 
 

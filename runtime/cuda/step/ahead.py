@@ -1,6 +1,6 @@
 """The kernels that a model will launch, known from its shapes and formats alone, so that they can be compiled ahead."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
 
 from qgen.codegen.format import Format
@@ -11,7 +11,7 @@ from qgen.runtime.cuda.plan.rules import plan_for
 from qgen.runtime.cuda.plan.variants import MMVQ_TOKENS
 from qgen.runtime.cuda.step import batch
 from qgen.runtime.cuda.step.calls import kernels_of
-from qgen.runtime.cuda.step.passes import Piece, Reading
+from qgen.runtime.cuda.step.passes import Reading, padded_counts
 from qgen.runtime.cuda.step.transformer import Transformer
 from qgen.runtime.problem import Problem
 
@@ -26,29 +26,31 @@ def loading_kernels(formats: Iterable[Format]) -> list[Kernel]:
     return [kernels.TO_TILES, *map(kernels.row_gains, dict.fromkeys(formats))]
 
 
-def writing_kernels(
-    gpu: Gpu, model: Transformer, sequences: int, depths: Iterable[int], *, is_greedy: bool
-) -> list[Kernel]:
-    """Those of a step, and of choosing its tokens."""
+def writing_kernels(gpu: Gpu, model: Transformer, sequences: int, depths: Iterable[int]) -> list[Kernel]:
+    """Those of a step, and of both ways to choose its tokens: drawing starts as the greedy choice does."""
     steps = [batch.step_of(gpu, model, _no_memory, sequences, depth) for depth in depths]
     calls = [call for step in steps for call in step.calls(model.unlike_layers)]
-    calls += batch.ending(steps[0], _no_memory, chosen=0, is_greedy=is_greedy)
+    calls += batch.ending(steps[0], _no_memory, chosen=0, is_greedy=False)
     return kernels_of(calls, cache(partial(plan_for, gpu)))
 
 
-def reading_kernels(gpu: Gpu, model: Transformer, tokens: int) -> list[Kernel]:
-    """Those that take a prompt of so many tokens through the layers."""
+def prompt_kernels(gpu: Gpu, model: Transformer, tokens: int) -> list[Kernel]:
+    """Those that take a single prompt of so many tokens through the layers."""
     passes = {min(batch.PASS_TOKENS, tokens - first) for first in range(0, tokens, batch.PASS_TOKENS)}
-    readings = [Reading(gpu, model, _no_memory, [Piece(sequence=0, position=0, length=count)]) for count in passes]
-    calls = (call for reading in readings for call in reading.calls(model.unlike_layers))
-    return kernels_of(calls, cache(partial(plan_for, gpu)))
+    return [kernel for count in passes for kernel in _pass_kernels(gpu, model, padded_counts([count]))]
 
 
 def generating_kernels(gpu: Gpu, model: Transformer) -> list[Kernel]:
-    """For prompts of any length, and steps of 1 to 16 sequences. Drawing a token starts as the greedy choice does."""
-    lists = [writing_kernels(gpu, model, count, _DEPTHS, is_greedy=False) for count in range(1, MMVQ_TOKENS + 1)]
-    lists += [reading_kernels(gpu, model, tokens) for tokens in range(1, batch.PASS_TOKENS + 1)]
+    """For steps of 1 to 16 sequences, and for any prompts. A pass over several can have any number of tokens."""
+    passes = {counts for n in range(1, batch.PASS_TOKENS + 1) for counts in ((n,), padded_counts([n]))}
+    lists = [writing_kernels(gpu, model, count, _DEPTHS) for count in range(1, MMVQ_TOKENS + 1)]
+    lists += [_pass_kernels(gpu, model, counts) for counts in sorted(passes)]
     return list(dict.fromkeys(kernel for found in lists for kernel in found))
+
+
+def _pass_kernels(gpu: Gpu, model: Transformer, counts: Sequence[int]) -> list[Kernel]:
+    calls = Reading(gpu, model, _no_memory, counts).calls(model.unlike_layers)
+    return kernels_of(calls, cache(partial(plan_for, gpu)))
 
 
 def product_kernels(gpu: Gpu, products: Iterable[Problem]) -> list[Kernel]:
