@@ -96,7 +96,7 @@ PRODUCT = Struct(
         *members(INT, "tile_tokens token_tiles", "a thread block multiplies one tile of tokens"),
         Member("stages", INT, "Hopper's MMQ: the pieces of a tile that fit in shared memory"),
         Member("late", INT, "MMVQ: whether the next kernel must wait until this one has nearly ended"),
-        Member("ids_are_settled", INT, "mixed MMVQ: whether the ids were complete before this kernel could start"),
+        Member("ids_are_settled", INT, "mixed MMVQ: whether the ids are int32, and complete before it can start"),
         Member("first_place", INT, "of its thread blocks, in a launch of several products (segments.cuh)"),
         Member("is_ragged", INT, "whether y, or an operand like it, has a token that is not aligned to 4 values"),
         Member("is_plain", INT, "whether the epilogue has at most a SiLU gate and a residual, and y is aligned"),

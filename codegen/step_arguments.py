@@ -93,6 +93,7 @@ CHOICE = Struct(
     "Chooses each sequence's next token, and ends the step.",
     (
         Member("logits", Address("float", is_written=True), "[sequences][stride], aligned to 16 bytes"),
+        Member("rests", Address("float"), "null, or more of the same shape, which is first added to them"),
         Member("sampling", Address("Sampling")),
         Member("sequences", Address("Sequence", is_written=True)),
         Member("seen", Address("uint32_t", is_written=True), "[sequences][stride / 32]: a bit for each token"),

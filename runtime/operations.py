@@ -131,7 +131,7 @@ def _multiply(
     pointers, layouts, _owners = views(kind, device, operands if out is None else operands | {"y": _target(out, kind)})
     matrices = tuple([weights.description for weights in segments])
     overwritten = () if out is None else _overwritten(pointers, layouts)
-    launcher, y = _launcher(device, matrices, gate and activation, eps, invariant, overwritten, *layouts)
+    launcher, y = _launcher(device, matrices, activation if gate else None, eps, invariant, overwritten, *layouts)
     if out is None:
         result, pointer = kind.empty(x, y.shape, y.dtype, device)
         pointers.append(pointer)
@@ -142,7 +142,7 @@ def _multiply(
 
 def views(kind: Kind, device: Device, arrays: dict[str, Any]) -> tuple[list[int], list[tuple[str, Layout]], list[Any]]:
     """Of the arrays that are not None: their pointers, their names with their layouts, and what keeps them alive."""
-    pointers, layouts, owners = [], [], []
+    pointers, layouts, owners = list[int](), [], []
     for name, array in arrays.items():
         if array is not None:
             if pointers and (other := kind_of(array)) is not kind:

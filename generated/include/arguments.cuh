@@ -64,7 +64,7 @@ struct Product {
     int token_tiles;
     int stages;  // Hopper's MMQ: the pieces of a tile that fit in shared memory
     int late;  // MMVQ: whether the next kernel must wait until this one has nearly ended
-    int ids_are_settled;  // mixed MMVQ: whether the ids were complete before this kernel could start
+    int ids_are_settled;  // mixed MMVQ: whether the ids are int32, and complete before it can start
     int first_place;  // of its thread blocks, in a launch of several products (segments.cuh)
     int is_ragged;  // whether y, or an operand like it, has a token that is not aligned to 4 values
     int is_plain;  // whether the epilogue has at most a SiLU gate and a residual, and y is aligned

@@ -64,12 +64,11 @@ struct PlainEnding {
     }
 };
 
-template <class Sums> QGEN_DEVICE void finish_any(const Product &p, int expert, int64_t token, int row, Sums sum_of) {
+QGEN_DEVICE void finish_any(const Product &p, int expert, int64_t token, int row, float4 v, float4 g) {
     const int64_t bias_index = index_in(p, 0, expert, row), index = index_in(p, p.gate_sums_gap, token, row);
-    float4 v = sum_of(0);
     if (p.bias) v = v + load_rows(p, p.bias, p.bias_type, bias_index, row);
     if (p.activation != UNGATED) {
-        float4 g = QGEN_RARELY(p.gate_sums) ? load_rows(p, p.gate_sums, p.gate_sums_type, index, row) : sum_of(1);
+        if (QGEN_RARELY(p.gate_sums)) g = load_rows(p, p.gate_sums, p.gate_sums_type, index, row);
         if (QGEN_RARELY(p.gate_bias)) g = g + load_rows(p, p.gate_bias, p.gate_bias_type, bias_index, row);
         v = gated(p.activation, v, g);
     }
@@ -79,10 +78,11 @@ template <class Sums> QGEN_DEVICE void finish_any(const Product &p, int expert, 
 // `sum_of(0)` gives the rows' sums, and `sum_of(1)` those of the gate.
 template <class Sums> QGEN_DEVICE void finish(const Product &p, int expert, int64_t token, int row, Sums sum_of) {
     if (row >= p.rows) return;
-    if (QGEN_RARELY(!p.is_plain)) return finish_any(p, expert, token, row, sum_of);
     PlainEnding ending;
-    if (p.residual) ending.fetch(p, token, row);
-    ending.finish(p, token, row, p.activation, p.residual, sum_of);
+    if (p.is_plain && p.residual) ending.fetch(p, token, row);
+    const float4 v = sum_of(0), g = p.gated() ? sum_of(1) : float4{};
+    if (QGEN_RARELY(!p.is_plain)) return finish_any(p, expert, token, row, v, g);
+    ending.finish(p, token, row, p.activation, p.residual, [&](int matrix) { return matrix ? g : v; });
 }
 
 // The same for the tokens n = first, first + step, ... below `count` of a tile. `sum_of` takes n and the matrix.

@@ -99,6 +99,7 @@ struct Sampling {
 // Chooses each sequence's next token, and ends the step.
 struct Choice {
     float *logits;  // [sequences][stride], aligned to 16 bytes
+    const float *rests;  // null, or more of the same shape, which is first added to them
     const Sampling *sampling;
     Sequence *sequences;
     uint32_t *seen;  // [sequences][stride / 32]: a bit for each token
@@ -118,6 +119,6 @@ static_assert(sizeof(Attention) == 152);
 static_assert(sizeof(Dense) == 104);
 static_assert(sizeof(Ban) == 8);
 static_assert(sizeof(Sampling) == 8224);
-static_assert(sizeof(Choice) == 80);
+static_assert(sizeof(Choice) == 88);
 
 }  // namespace qgen

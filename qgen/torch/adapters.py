@@ -87,10 +87,10 @@ def _copy_for_training(copy: Method, wrapper: Any, *args: Any, **kwargs: Any) ->
         for name, layer in list(copies.named_modules(remove_duplicate=False)):
             if isinstance(layer, Linear | Embedding):
                 copies.set_submodule(name, dense := layer.dense())
-                dense.register_load_state_dict_pre_hook(_decode_stored_copy)  # type: ignore[no-untyped-call]
+                dense.register_load_state_dict_pre_hook(decode_stored_copy)  # type: ignore[no-untyped-call]
 
 
-def _decode_stored_copy(layer: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+def decode_stored_copy(layer: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     """A state dict may hold an adapter's copy of a layer packed. That is decoded, to fit the dense copy."""
     if f"{prefix}packed.data" in state and f"{prefix}packed.format" in state:
         fmt = format_of(state.pop(f"{prefix}packed.format"))
@@ -105,7 +105,7 @@ def _load_adapter(load: Method, model: nn.Module, state: Mapping[str, Tensor], *
     decoded = dict(state)
     for name, layer in model.named_modules():
         if ".original_module" in name and isinstance(layer, Linear | Embedding):
-            _decode_stored_copy(layer, decoded, f"{name.replace('.original_module', '')}.")
+            decode_stored_copy(layer, decoded, f"{name.replace('.original_module', '')}.")
     return load(model, decoded, *args, **kwargs)
 
 

@@ -17,7 +17,7 @@ from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, load_format
 from qgen.convert.recipe import matches, substitute
 from qgen.convert.slabs import CPU_WEIGHTS, GPU_WEIGHTS, Slab, convert, on_gpu
-from qgen.torch.adapters import _decode_stored_copy
+from qgen.torch.adapters import decode_stored_copy
 from qgen.torch.dense_output import DenseOutputLayer
 from qgen.torch.hooks import check_hooks_can_move, move_hooks
 from qgen.torch.layers import Experts, Linear, OutputLayer
@@ -64,7 +64,7 @@ def quantize_model(
         if name and name in chosen and module in layers:
             model.set_submodule(name, layers[module])
         elif type(module) is nn.Linear and is_in_router(name, modules):  # a stored state dict may hold it packed
-            module.register_load_state_dict_pre_hook(_decode_stored_copy)  # type: ignore[no-untyped-call]
+            module.register_load_state_dict_pre_hook(decode_stored_copy)  # type: ignore[no-untyped-call]
     return layers.get(model, model)
 
 

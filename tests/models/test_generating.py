@@ -6,6 +6,7 @@ import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import reduce
 
 import pytest
 from support import open_or_skip
@@ -149,6 +150,18 @@ class TestTheFusedStep:
         ids, mask = padded(27, 1, 12) if device.is_emulated else padded(*range(1, 60, 3))
         assert divergence(with_logits(model, ids, mask, max_new_tokens=3), dense, mask) < 5e-3
 
+    @pytest.mark.parametrize("sequences", [1, 3, 9])
+    def test_outliers_before_the_output_layer_cost_their_neighbours_nothing(self, sequences, build, device):
+        model, dense = build(num_hidden_layers=1)
+        dense.lm_head.weight[:, ::32] = 0
+        fmt = qgen.load_format("Q8_0")
+        model.lm_head = Linear(packed := Packed(fmt, fmt.quantize(dense.lm_head.weight.numpy()), model.device))
+        dense.lm_head.weight.copy_(packed.dequantize())
+        for twin in (model, dense):
+            twin.model.norm.weight[::32] = 300
+        ids, mask = padded(*[3] * sequences)
+        assert divergence(with_logits(model, ids, mask, max_new_tokens=2), dense, mask) < 1e-3
+
     def test_a_packed_embedding_and_a_gate_of_another_format(self, build, device):
         model, dense = build()
         for path, name in (("model.embed_tokens", "Q5_0"), ("model.layers.1.mlp.gate_proj", "Q5_1")):
@@ -275,6 +288,50 @@ class TestTheFusedStep:
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0)
         assert call(7) == expected[7]
+
+
+def set_to(path, value):
+    *owners, name = path.split(".")
+    return lambda model, patch: patch.setattr(reduce(getattr, owners, model), name, value, raising=False)
+
+
+FOLLOWED = {
+    "the window": ("qwen3_moe", set_to("config.sliding_window", 4)),
+    "the rotation's factor": ("llama", set_to("model.rotary_emb.attention_scaling", 3.0)),
+    "a router's top k": ("mixtral", set_to("model.layers.0.mlp.gate.top_k", 1)),
+}
+DECLINED = {
+    "its attention is of another kind": set_to("config.is_causal", False),
+    "its configuration has another number of layers": set_to("config.num_hidden_layers", 1),
+    "its embedding has a max_norm": set_to("model.embed_tokens.max_norm", 0.1),
+    "it holds a Tanh": set_to("model.layers.0.mlp.act_fn", torch.nn.Tanh()),
+    "its norms or its attention scales differ": set_to("model.layers.1.self_attn.scaling", 1.0),
+    "has been replaced": lambda model, patch: patch.setattr(type(model.model.norm), "forward", lambda _, x: x),
+    "a replaced method": set_to("prepare_inputs_for_generation", print),
+}
+
+
+@pytest.mark.parametrize(("family", "change"), FOLLOWED.values(), ids=FOLLOWED)
+def test_a_setting_that_changes_between_calls_is_followed(family, change, build, device, only_fused, monkeypatch):
+    model, dense = build(family)
+    before = with_logits(model, max_new_tokens=1)
+    for twin in (model, dense):
+        change(twin, monkeypatch)
+    assert 5 * divergence(with_logits(model, max_new_tokens=1), dense) < divergence(before, dense)
+
+
+@pytest.mark.parametrize("reason", DECLINED)
+def test_a_change_that_the_step_cannot_follow_is_declined(reason, build, device, monkeypatch):
+    model, _ = build()
+    assert isinstance(engines.engine_of(model), engines.Engine)
+    DECLINED[reason](model, monkeypatch)
+    assert reason in engines.engine_of(model)
+
+
+def test_a_users_length_criterion_and_layers_without_experts(build, device):
+    longer = [transformers.MaxLengthCriteria(len(PROMPT[0]) + 3)]
+    assert generate(build()[0], max_new_tokens=1, stopping_criteria=longer).shape[1] == len(PROMPT[0]) + 3
+    assert engines.engine_of(build("qwen3_moe", mlp_only_layers=[1])[0]) == "layer 1 is not like its family's"
 
 
 def test_hooks_adapters_and_dense_layers_keep_a_model_off_the_fused_step(build, device):

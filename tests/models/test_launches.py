@@ -155,9 +155,8 @@ def test_tune_stores_a_models_launches_as_it_goes(files, loaded, device, run, mo
     monkeypatch.setattr(chain_tuning, "best_of", lambda *_: tuning.Result(ODD, 0.1))
     run("tune", files["llama"], status=130)
     sections = [("Q8_0-Q8_0-Q8_0-norm", 512, 128), ("Q8_0-residual", 128, 256), ("Q8_0-gated-norm", 512, 128)]
-    expected = {
-        section: {range(1, 2): ODD} for section in [*sections, ("Q8_0-residual", 128, 512), ("Q8_0-norm", 300, 128)]
-    }
+    expected = {section: {range(1, 2): ODD} for section in [*sections, ("Q8_0-residual", 128, 512)]}
+    expected["Q8_0", 300, 128] = {range(1, 3): ODD}  # the output layer takes a token as two
     assert read_table(table_path(device.gpu)) == expected
 
 

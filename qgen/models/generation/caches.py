@@ -22,11 +22,12 @@ def take_from(cache: Any, mask: Tensor, tiles: Tensor) -> None:
     positions = (mask.cumsum(1) - 1).to(tiles.device)[sequences, slots]
     for number, layer in enumerate(cache.layers):
         dropped = mask.shape[1] - layer.keys.shape[2]  # by a sliding window
-        which = slots >= dropped if dropped else slice(None)
+        which: Any = slots >= dropped if dropped else slice(None)
         sequence, position = sequences[which], positions[which]
         values = torch.stack([stored[sequence, :, slots[which] - dropped] for stored in (layer.keys, layer.values)], 2)
         padded = torch.nn.functional.pad(values, (0, tiles.shape[5] * 8 - values.shape[-1]))
-        tiles[sequence, number, :, position // 16, :, :, position % 16] = padded.unflatten(-1, (-1, 8)).to(tiles.dtype)
+        eights = torch.unflatten(padded, -1, (-1, 8))
+        tiles[sequence, number, :, position // 16, :, :, position % 16] = eights.to(tiles.dtype)
 
 
 def give_to(cache: Any, mask: Tensor, tiles: Tensor, head_size: int, dtype: torch.dtype) -> None:

@@ -52,7 +52,7 @@ class _Known(NamedTuple):
 def engine_of(model: Any) -> Engine | str:
     """The model's engine, or why it can have none."""
     known: _Known | None = vars(model).get("_qgen_engine")
-    if not known or known.watch.has_changed():
+    if not known or known.watch.has_changed(model):
         forget(model)
         if not (place := places.place_of(model)):
             return "it is not on a GPU"
@@ -63,7 +63,7 @@ def engine_of(model: Any) -> Engine | str:
         except places.Unfit as reason:
             known = _Known(Watch(model), str(reason))
         vars(model)["_qgen_engine"] = known
-    return "it has hooks" if known.watch.has_hooks(model) else known.engine
+    return "it has hooks, or a replaced method" if known.watch.has_hooks(model) else known.engine
 
 
 def forget(model: Any) -> None:

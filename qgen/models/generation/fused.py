@@ -39,9 +39,10 @@ def request_for(
     has_more = any(value is not None for name, value in inputs.items() if name not in _KNOWN_INPUTS)
     if wants_more or has_more or model.training or not inputs.get("use_cache") or not caches.is_plain(cache):
         return None
-    if not isinstance(engine := engine_of(model), Engine) or not input_ids.numel():
+    if not isinstance(engine := engine_of(model), Engine) or not input_ids.numel() or not stopping_criteria.max_length:
         return None
 
+    assert cache is not None
     past, given = cache.get_seq_length(), inputs.get("attention_mask")
     slots = getattr(config, "_mask_length", input_ids.shape[1])  # transformers drops a mask that hides nothing
     mask = np.ones((len(input_ids), slots), bool) if given is None else given.cpu().numpy() != 0
@@ -77,7 +78,7 @@ class Request:
         keeps = self.config.return_dict_in_generate
         self._scores: list[Tensor] | None = [] if keeps and self.config.output_scores else None
         self._logits: list[Tensor] | None = [] if keeps and self.config.output_logits else None
-        self._steps = max(1, self.config.max_length - self._prompt.shape[1])
+        self._steps = max(1, self.criteria.max_length - self._prompt.shape[1])
         # These are read before the prompts are awaited, since they are on the GPU.
         ends = [criterion for criterion in self.criteria if type(criterion) is transformers.EosTokenCriteria]
         self._stops = {token for criterion in ends for token in criterion.eos_token_id.reshape(-1).tolist()}
@@ -129,7 +130,8 @@ class Request:
             yield np.array(batch.take())
 
     def _chosen_by_torch(self, batch: Batch) -> Iterator[Array]:
-        rows = self.engine.place.tensor(batch.memory.named["logits"], torch.float32).view(batch.size, -1)
+        rows = self.engine.place.tensor(batch.memory.named["logits"], torch.float32)
+        rows = rows.view(-1, batch.model.logits_stride)[: batch.size]
         for step in range(self._steps):
             if step:
                 batch.step(self._written[-1])
@@ -165,7 +167,7 @@ class Request:
                 return
 
     def _is_length(self, criterion: Any) -> bool:
-        return type(criterion) is transformers.MaxLengthCriteria and criterion.max_length == self.config.max_length
+        return type(criterion) is transformers.MaxLengthCriteria and criterion.max_length == self.criteria.max_length
 
     def _sequences(self, device: Any) -> Tensor:
         written = np.array(self._written, np.int64).reshape(-1, len(self._prompt)).T

@@ -66,7 +66,8 @@ class Place(Nowhere):
     @contextmanager
     def aside(self) -> Iterator[int]:
         """Gives a stream that starts after the work of torch's. When the block ends, torch's waits for it."""
-        own, side = torch.cuda.current_stream(self.torch_device), torch.cuda.Stream(self.torch_device)
+        own = torch.cuda.current_stream(self.torch_device)
+        side = torch.cuda.Stream(self.torch_device)  # type: ignore[no-untyped-call]
         side.wait_stream(own)
         try:
             yield side.cuda_stream

@@ -42,6 +42,7 @@ def _can_replay(model: Any, settings: dict[str, Any]) -> bool:
     config = settings["generation_config"]
     wants_more = config.output_attentions or config.output_hidden_states or config.is_assistant
     is_static = model._can_compile_fullgraph and model.config._attn_implementation in ("sdpa", "eager")
+    is_static = is_static and not getattr(model.config, "alibi", False)  # Falcon sizes those biases by the mask
     has_cache = bool(settings.get("use_cache")) and caches.is_plain(settings.get("cache"))
     return is_static and has_cache and not wants_more and not model.training and not Watch(model).has_hooks(model)
 
@@ -56,7 +57,7 @@ class _Cudnn:
     def off(self) -> Iterator[None]:
         with self._lock:
             if not self._users:
-                self._was_on = torch.backends.cuda.cudnn_sdp_enabled()
+                self._was_on = torch.backends.cuda.cudnn_sdp_enabled()  # type: ignore[no-untyped-call]
                 torch.backends.cuda.enable_cudnn_sdp(False)
             self._users += 1
         try:

@@ -1,5 +1,6 @@
 """Notices changes to a model between calls, quickly enough to be asked on every call."""
 
+import copy
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -11,28 +12,39 @@ from torch.nn.modules.module import _has_any_global_hook
 class Watch:
     """It reads the dictionaries that hold the modules' parts, and so keeps no tensor alive that a module lets go."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: Any) -> None:
         modules = list(model.modules())
-        self._attributes = [vars(module) for module in modules[1:]]  # the model's own may refer to the model
+        self._classes = list({type(module) for module in modules})
+        self._attributes = [vars(module) for module in modules[1:]]  # the model's own change with every call
         self._children = [module._modules for module in modules if module._modules]
         self._tensors = [held for module in modules for held in (module._parameters, module._buffers) if held]
         self._hooks = [held for module in modules for held in (module._forward_hooks, module._forward_pre_hooks)]
-        self._modules, self._marks = _values(self._children), self._tensor_marks()
+        self._is_wrapped = any("forward" in attributes for attributes in self._attributes)
+        self._before = copy.deepcopy(vars(model.config)), list(map(dict, self._attributes)), self._marks()
 
-    def has_changed(self) -> bool:
-        """Whether a module, or the memory of a tensor, is another one."""
-        return _values(self._children) != self._modules or self._tensor_marks() != self._marks
+    def has_changed(self, model: Any) -> bool:
+        """Whether a setting, a module, its code or the memory of a tensor is another one."""
+        try:
+            return (vars(model.config), self._attributes, self._marks()) != self._before
+        except (RuntimeError, ValueError):  # an attribute is another array, and comparing those gives no truth value
+            return True
 
     def has_hooks(self, model: nn.Module) -> bool:
-        """Whether someone must see the modules called. transformers leaves idle hooks of its own behind."""
+        """Whether someone must see the modules called, or their inputs made. transformers leaves idle hooks behind."""
         hooks = _values(list(filter(None, self._hooks)))
         is_users = any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
-        is_wrapped = "forward" in vars(model) or any(["forward" in own for own in self._attributes])
-        return is_users or is_wrapped or bool(_has_any_global_hook())  # type: ignore[no-untyped-call]
+        is_own = all(_is_the_classes(model, name) for name in ("forward", "prepare_inputs_for_generation"))
+        return is_users or self._is_wrapped or not is_own or bool(_has_any_global_hook())  # type: ignore[no-untyped-call]
 
-    def _tensor_marks(self) -> tuple[list[object], ...]:
+    def _marks(self) -> list[list[object]]:
         tensors = [tensor for tensor in _values(self._tensors) if tensor is not None]
-        return list(map(Tensor.data_ptr, tensors)), list(map(attrgetter("dtype"), tensors))
+        memory = [list(map(read, tensors)) for read in (Tensor.data_ptr, attrgetter("dtype"))]
+        return [_values(self._children), [kind.forward for kind in self._classes], *memory]
+
+
+def _is_the_classes(model: nn.Module, method: str) -> bool:
+    """PEFT's prompt tuning replaces one during a call, and leaves the original bound to the model."""
+    return getattr(getattr(model, method), "__func__", None) is getattr(type(model), method)
 
 
 def _values(dictionaries: list[Any]) -> list[Any]:

@@ -67,7 +67,12 @@ def _mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
 def _for_experts(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
     tokens_an_expert, mmvq = problem.tokens / problem.experts, partial(Mmvq, strips=1, resident=2)
     if not problem.invariant:
-        if tokens_an_expert <= 1.25:  # few experts are named twice, so sorting would not pay
+        # Few experts are named twice, so sorting would not pay. It pays sooner if each thread block norms its token.
+        if tokens_an_expert <= (0.5 if "norm" in problem.operands else 1.25):
+            if "mix" in problem.operands:
+                yield Mmvq(tokens=1, strips=1, registers=128, depth=2)
+            if "norm" in problem.operands:
+                yield mmvq(tokens=1, registers=64, depth=1)
             yield from (mmvq(tokens=1, registers=64, depth=2, bulk=bulk) for bulk in (True, False))
         if tokens_an_expert <= 4.5:
             yield from (mmvq(tokens=8, registers=112, depth=depth) for depth in (2, 1))

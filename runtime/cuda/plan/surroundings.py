@@ -69,8 +69,13 @@ def _groups(problem: Problem) -> list[int]:
 def _prepare_int8(problem: Problem, group: int) -> Launch:
     if "norm" not in problem.operands:
         return Launch(kernels.prepare_int8(group), grid=divide_up(problem.tokens, 8) * problem.panels)
-    kernel = kernels.prepare_normed_int8(group)
-    return Launch(kernel, problem.tokens, min(kernel.threads, 32 * problem.panels), shared_bytes=4 * problem.panels)
+    return norm_launch(kernels.prepare_normed_int8(group), problem.tokens, problem.columns)
+
+
+def norm_launch(kernel: kernels.Kernel, tokens: int, columns: int) -> Launch:
+    """For a kernel that gives each token a thread block, whose warps take the panels in turn (norm.cuh)."""
+    panels = divide_up(columns, TILE_COLUMNS)
+    return Launch(kernel, tokens, min(kernel.threads, 32 * panels), shared_bytes=4 * panels)
 
 
 def _prepare_f16(problem: Problem) -> Launch:

@@ -53,8 +53,12 @@ def section_of(problem: Problem) -> Section:
 
 
 def tuned_variants(gpu: Gpu, problem: Problem) -> list[Variant]:
-    entries = _table_for(gpu, table_path(gpu)).get(section_of(problem), {})
-    return [variant for tokens, variant in entries.items() if problem.tokens in tokens]
+    """A norm or a residual changes which MMVQ is best but not which MMQ, which may follow the plain entry."""
+    sections = [section_of(problem)]
+    if problem.tokens > MMVQ_TOKENS and problem.operands & {"norm", "residual"}:
+        sections.append(section_of(problem._replace(operands=problem.operands - {"norm", "residual"})))
+    table = _table_for(gpu, table_path(gpu))
+    return [variant for key in sections for tokens, variant in table.get(key, {}).items() if problem.tokens in tokens]
 
 
 @cache

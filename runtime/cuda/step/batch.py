@@ -13,16 +13,15 @@ from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array as HostArray
 from qgen.codegen.step_arguments import CHOICE, CHOSEN_STEPS, SAMPLING, SEQUENCE
 from qgen.codegen.targets.cuda import step_kernels
-from qgen.runtime.arrays import Layout
 from qgen.runtime.cuda.gpus import Gpu
 from qgen.runtime.cuda.plan.attention import Heads, StepAttention, step_attention
 from qgen.runtime.cuda.plan.launches import Launch
 from qgen.runtime.cuda.step.cache import Cache
 from qgen.runtime.cuda.step.calls import Call, Other, Runner
 from qgen.runtime.cuda.step.passes import MOST_REPLAYED_TOKENS, Memory, Piece, Reading, Step, padded_counts
-from qgen.runtime.cuda.step.transformer import Array, Transformer
+from qgen.runtime.cuda.step.transformer import Transformer
 from qgen.runtime.device import Buffer
-from qgen.runtime.problem import divide_up, round_up
+from qgen.runtime.problem import divide_up
 
 PASS_TOKENS = 4096  # of prompts at once: more would gain little speed for their memory
 _MOST_PIECES = 16  # of a pass
@@ -58,11 +57,11 @@ class Buffers:
 def ending(step: Step, memory: Memory, chosen: int, *, is_greedy: bool) -> Iterator[Call]:
     """From the last layer's result to the next tokens. `chosen` is in the host's memory."""
     count, vocabulary = step.tokens, step.model.vocabulary
-    stride, splits = round_up(vocabulary, 32), min(32, divide_up(vocabulary, _LOGITS_A_THREAD_BLOCK))
-    logits = memory("logits", 4 * count * stride)
-    yield step.logits(Array(logits, Layout.contiguous((count, stride), "float32")))
+    stride, splits = step.model.logits_stride, min(32, divide_up(vocabulary, _LOGITS_A_THREAD_BLOCK))
+    yield from step.logits()
     arguments = CHOICE(
-        logits=logits,
+        logits=(logits := memory("logits", 0)),
+        rests=logits + 4 * count * stride if step.logit_terms > 1 else 0,
         sampling=memory("sampling", SAMPLING.size),
         sequences=memory("sequences", 0),
         seen=memory("seen", count * stride // 8),
@@ -138,7 +137,7 @@ class Batch:
         )
         self._upload(self.memory, "sampling", np.frombuffer(settings, np.uint8))
         if sampling.penalty != 1:
-            flags = np.zeros((self.size, round_up(self.model.vocabulary, 32)), bool)
+            flags = np.zeros((self.size, self.model.logits_stride), bool)
             for own, tokens in zip(flags, seen, strict=True):
                 own[tokens] = True
             self._upload(self.memory, "seen", np.packbits(flags, axis=1, bitorder="little"))

@@ -22,6 +22,8 @@ from qgen.runtime.cuda.gpus import Gpu
 from qgen.runtime.cuda.plan.attention import Heads, StepAttention, prompt_attention
 from qgen.runtime.cuda.plan.dense import dense_launch
 from qgen.runtime.cuda.plan.launches import Launch
+from qgen.runtime.cuda.plan.rules import plan_for
+from qgen.runtime.cuda.plan.surroundings import norm_launch
 from qgen.runtime.cuda.plan.variants import look_up_plan
 from qgen.runtime.cuda.step.calls import Call, Other, Product
 from qgen.runtime.cuda.step.transformer import Array, FeedForward, Layer, Mixture, Tiles, Transformer
@@ -94,18 +96,10 @@ class Pass(ABC):
         gate, up, sums = block.gate, block.up, None
         if gate.weights.format is not up.weights.format:
             sums = self._array("gate", self._dtype, *y.layout.shape[1:])
-            yield self._product([gate.weights], **inputs, y=sums)
+            yield self._product([gate.weights], None, **inputs, y=sums)
         yield self._product(
             [up.weights], gate.weights, **inputs, bias=up.bias, gate_bias=gate.bias, gate_sums=sums, y=y
         )
-
-    def logits(self, y: Array) -> Call:
-        """`y` may have more columns than the vocabulary."""
-        output, norm = self.model.output, self.model.output_norm
-        if not isinstance(output, Tiles):
-            return self._dense(output, norm, y)
-        used = y.layout._replace(shape=(self.tokens, self.model.vocabulary))
-        return self._product([output], x=self.h, norm=norm, y=Array(y.pointer, used))
 
     @abstractmethod
     def _attention(self, arguments: Any) -> Iterator[Call]: ...
@@ -175,7 +169,29 @@ class Step(Pass):
 
     def __init__(self, gpu: Gpu, model: Transformer, memory: Memory, sequences: int, attention: StepAttention) -> None:
         super().__init__(gpu, model, memory, sequences, "float32")
-        self._plan = attention
+        self._plan, output = attention, model.output
+        sizes = model.vocabulary, model.width, sequences
+        is_rounded = isinstance(output, Tiles) and plan_for(gpu, Problem(output.format, *sizes)).int8
+        self.logit_terms = 1 + is_rounded  # that add up to the logits (split_token.cuh)
+
+    def logits(self) -> Iterator[Call]:
+        """From `h` to "logits", which is [logit_terms][sequences][logits_stride] of float32."""
+        model, x, norm = self.model, self.h, self.model.output_norm
+        layout = Layout.contiguous((self.logit_terms * self.tokens, model.logits_stride), "float32")
+        y = Array(self._memory("logits", 4 * math.prod(layout.shape)), layout)
+        if not isinstance(model.output, Tiles):
+            yield self._dense(model.output, norm, y)
+            return
+        y = y._replace(layout=layout._replace(shape=(layout.shape[0], model.vocabulary)))
+        if self.logit_terms == 1:
+            yield self._product([model.output], x=x, norm=norm, y=y)
+            return
+        split = self._array("split", "float32", 2, model.width).viewed(2 * self.tokens, model.width)
+        arguments = PRODUCT(x=x.pointer, x_stride=4 * model.width, type=_type(x), y=split.pointer, eps=model.eps)
+        arguments.norm, arguments.norm_type = norm.pointer, _type(norm)
+        arguments.tokens, arguments.columns = self.tokens, model.width
+        yield Other(norm_launch(step_kernels.SPLIT_TOKEN, self.tokens, model.width), arguments)
+        yield self._product([model.output], x=split, y=y)
 
     def _attention(self, arguments: Any) -> Iterator[Call]:
         arguments.scratch = self._memory(f"parts{self._plan.splits}", self._plan.scratch_bytes)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from qgen.codegen.format import Format
 from qgen.runtime.arrays import Layout
+from qgen.runtime.problem import round_up
 
 MAX_HEAD_SIZE = 256
 
@@ -90,6 +91,11 @@ class Transformer:
     @property
     def vocabulary(self) -> int:
         return (self.output.shape if isinstance(self.output, Tiles) else self.output.layout.shape)[0]
+
+    @property
+    def logits_stride(self) -> int:
+        """The floats of a sequence's logits: whole words of one bit a token."""
+        return round_up(self.vocabulary, 32)
 
     @cached_property
     def unlike_layers(self) -> list[int]:

@@ -6,7 +6,6 @@ and how soon the next may start.
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from qgen.runtime.cuda.backend import CudaBackend
 from qgen.runtime.cuda.plan.rules import plan_by_rule
 from qgen.runtime.cuda.plan.tune import Result, best_of, candidates
 from qgen.runtime.cuda.plan.variants import MMVQ_TOKENS
-from qgen.runtime.cuda.step.batch import Batch, Sampling, ending, step_of
+from qgen.runtime.cuda.step.batch import Batch, Sampling, step_of
 from qgen.runtime.cuda.step.calls import Call, Product, Runner
 from qgen.runtime.cuda.step.passes import Pass, Piece, Reading
 from qgen.runtime.cuda.step.transformer import Transformer
@@ -51,7 +50,7 @@ def tune_span(
     batch.choose()
     if is_step:
         step = step_of(device.gpu, model, batch.memory, count, _DEPTH + 1)
-        chain = Chain(batch, step, *islice(ending(step, batch.memory, 0, is_greedy=True), 1))
+        chain = Chain(batch, step, *step.logits())
     else:
         reading = Reading(device.gpu, model, batch.memory, [count])
         for name, array in reading.inputs([Piece(0, 0, count)], [prompts[0, :count]]).items():
@@ -64,7 +63,8 @@ def tune_span(
             result = best_of(plans, partial(chain.microseconds_with, problem), _NOISE)
             chain.plans[problem] = plans[result.variant]
             if is_last:
-                yield Tuned(problem, range((span[0] - 1) * problem.top_k + 1, problem.tokens + 1), result)
+                first = (span[0] - 1) * problem.tokens // count + 1  # a token may count as several
+                yield Tuned(problem, range(first, problem.tokens + 1), result)
     batch.end()
 
 
@@ -74,9 +74,8 @@ class Chain:
     def __init__(self, batch: Batch, whole: Pass, *last: Call) -> None:
         model, self._device, self._h = batch.model, batch.device, whole.h
         self._memory = batch.memory
-        self._calls = list(whole.calls(sorted({*range(min(_LAYERS, len(model.layers))), *model.unlike_layers}))) + list(
-            last
-        )
+        layers = sorted({*range(min(_LAYERS, len(model.layers))), *model.unlike_layers})
+        self._calls = [*whole.calls(layers), *last]
         problems = [call.signature.checked()[0] for call in self._calls if isinstance(call, Product)]
         self.plans = {problem: plan_by_rule(self._device.gpu, problem) for problem in problems}
         self._expected: HostArray | None = None

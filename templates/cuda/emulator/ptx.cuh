@@ -154,6 +154,7 @@ inline uint4 load16(const void *from) { return checked_load<uint4>(from); }
 inline uint4 load16_once(const void *from) { return checked_load<uint4>(from); }
 inline uint2 load8(const void *from) { return checked_load<uint2>(from); }
 inline uint32_t load4(const void *from) { return checked_load<uint32_t>(from); }
+inline uint32_t load4_past_l1(const void *from) { return load4(from); }
 inline uint32_t load2(const void *from) { return checked_load<uint16_t>(from); }
 inline uint32_t load1(const void *from) { return checked_load<uint8_t>(from); }
 inline void prefetch_to_l2(const void *from) { emulator::buffer_of(from, 1); }

@@ -196,6 +196,11 @@ QGEN_DEVICE uint32_t load4(const void *from) {
     asm volatile("ld.global.u32 %0, [%1];" : "=r"(v) : "l"(from));
     return v;
 }
+QGEN_DEVICE uint32_t load4_past_l1(const void *from) {  // before wait_for_inputs(), L1 may hold older values
+    uint32_t v;
+    asm volatile("ld.global.cg.u32 %0, [%1];" : "=r"(v) : "l"(from));
+    return v;
+}
 QGEN_DEVICE uint32_t load2(const void *from) {
     uint32_t v;
     asm volatile("ld.global.u16 %0, [%1];" : "=r"(v) : "l"(from));

@@ -41,7 +41,7 @@ template <int TOKENS, int STRIPS> struct OutputTile {
     // Writes the staged tile in whole lines: to y, or to this split's partial sums.
     QGEN_DEVICE void write(const Product &p, const float *staged) const {
         const int paired = p.splits > 1 ? 0 : p.gated();  // whether a thread takes the gate's rows with its own
-        const int across = threadIdx.x % (ROWS / 4 >> paired) * 4, line = (threadIdx.x << paired) / (ROWS / 4);
+        const int across = (threadIdx.x << paired) % (ROWS / 4) * 4 >> paired, line = (threadIdx.x << paired) / (ROWS / 4);
         const int lines = (blockDim.x << paired) / (ROWS / 4), strip = across / TILE_ROWS << paired;
         const int at = TILE_ROWS * strip + across % TILE_ROWS;
         const auto sums = [&](int n, int matrix) {

@@ -20,7 +20,7 @@ template <class F, class Columns, class Ring> QGEN_DEVICE void mixed_mmvq(const 
 
     // An id that names no expert reads the first, with no panels and a factor of 0 or NaN.
     if (!p.ids_are_settled) wait_for_inputs();
-    const int64_t id = id_of(p, pair);
+    const int64_t id = p.ids_are_settled ? int32_t(load4_past_l1(p.ids + 4 * pair)) : id_of(p, pair);
     const bool exists = shuffle(int(names_expert(p, id)), 0);
     const int expert = shuffle(exists ? int(id) : 0, 0);
     Columns columns(p, TokenTile(pair, 1, expert), quantized + slot * input_bytes);

@@ -6,6 +6,8 @@
 
 namespace qgen {
 
+constexpr int FOURS_AT_ONCE = 4;  // that one thread loads
+
 // One thread calls this for each sequence.
 QGEN_DEVICE void commit(const Choice &c, int sequence, int token) {
     Sequence &own = c.sequences[sequence];
@@ -41,18 +43,30 @@ QGEN_DEVICE Best best_of(const Choice &c, int sequence) {
 
 // Calls `visit` with each of some logits, and its token. The range counts fours.
 template <class Visit> QGEN_DEVICE void each_logit(const Choice &c, int sequence, Range fours, Visit visit) {
-    constexpr int IN_FLIGHT = 4;
     const float *logits = c.logits + int64_t(sequence) * c.stride;
-    QGEN_ROLLED for (int first = fours.begin + threadIdx.x; first < fours.end; first += IN_FLIGHT * blockDim.x) {
-        uint4 raw[IN_FLIGHT] = {};
-        QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++)
+    QGEN_ROLLED for (int first = fours.begin + threadIdx.x; first < fours.end; first += FOURS_AT_ONCE * blockDim.x) {
+        uint4 raw[FOURS_AT_ONCE] = {};
+        QGEN_UNROLL for (int i = 0; i < FOURS_AT_ONCE; i++)
             if (const int four = first + i * blockDim.x; four < fours.end) raw[i] = load16(logits + 4 * four);
-        QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+        QGEN_UNROLL for (int i = 0; i < FOURS_AT_ONCE; i++) {
             const int token = 4 * (first + i * blockDim.x), end = smaller(4 * fours.end, c.vocabulary);
             const uint32_t bits[] = {raw[i].x, raw[i].y, raw[i].z, raw[i].w};
             QGEN_UNROLL for (int j = 0; j < 4; j++)
                 if (token + j < end) visit(as_float(bits[j]), token + j);
         }
+    }
+}
+
+QGEN_DEVICE void add_rests(const Choice &c, int sequence, Range fours) {
+    float4 *logits = reinterpret_cast<float4 *>(c.logits + int64_t(sequence) * c.stride);
+    const float4 *rests = reinterpret_cast<const float4 *>(c.rests + int64_t(sequence) * c.stride);
+    QGEN_ROLLED for (int first = fours.begin + threadIdx.x; first < fours.end; first += FOURS_AT_ONCE * blockDim.x) {
+        float4 a[FOURS_AT_ONCE] = {}, b[FOURS_AT_ONCE] = {};
+        QGEN_UNROLL for (int i = 0; i < FOURS_AT_ONCE; i++)
+            if (const int four = first + i * blockDim.x; four < fours.end) a[i] = logits[four], b[i] = rests[four];
+        QGEN_UNROLL for (int i = 0; i < FOURS_AT_ONCE; i++)
+            if (const int four = first + i * blockDim.x; four < fours.end)
+                logits[four] = {a[i].x + b[i].x, a[i].y + b[i].y, a[i].z + b[i].z, a[i].w + b[i].w};
     }
 }
 
@@ -65,6 +79,8 @@ QGEN_DEVICE void choose(const Choice &c) {
     const int bans = load4(&c.sampling->ban_count), written = load4(&c.sequences[sequence].written);
     const float penalty = as_float(load4(&c.sampling->penalty));
     const uint32_t *seen = c.seen + int64_t(sequence) * (c.stride / 32);
+    if (c.rests) add_rests(c, sequence, fours);
+    if (c.rests && bans) sync_threads();
     QGEN_ROLLED for (int i = threadIdx.x; i < bans; i += blockDim.x)
         if (const Ban ban = c.sampling->bans[i]; written < ban.steps && ban.token / 4 >= fours.begin && ban.token / 4 < fours.end)
             c.logits[int64_t(sequence) * c.stride + ban.token] = negative_infinity();
