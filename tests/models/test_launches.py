@@ -45,9 +45,9 @@ def files(tmp_path_factory):
     return paths
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def short_passes(monkeypatch):
-    monkeypatch.setattr(batch, "PASS_TOKENS", 24)
+    monkeypatch.setattr(batch, "PASS_TOKENS", 32)
 
 
 @pytest.fixture
@@ -62,18 +62,16 @@ def loaded(device, monkeypatch):
     return kernels
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3_moe", pytest.param("gpt2", marks=pytest.mark.gpu), "unfit"])
+@pytest.mark.usefixtures("short_passes")
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe", "gpt2", "unfit"])
 def test_every_kernel_that_generating_loads_is_built(name, files, loaded, device):
-    if device.is_emulated and name in ("gpt2", "unfit"):
+    is_fused = name in ("llama", "qwen3_moe")
+    if device.is_emulated and not is_fused:
         pytest.skip("only the fused step runs in the emulator")
     file, model = qgen.read_gguf(files[name]), qgen.torch.load_model(files[name])
-    for lengths in ([3], [20, 1, 7]) if device.is_emulated else ([3], [700], [20, 1, 7], range(1, 17)):
-        generate(
-            model,
-            *padded(*lengths if name in ("llama", "qwen3_moe") else [min(max(lengths), 12)]),
-            max_new_tokens=2,
-            do_sample=len(lengths) > 1,
-        )
+    longer = [[700], range(1, 17)] if is_fused and not device.is_emulated else []
+    for lengths in ([3], [10, 1, 7], *longer):
+        generate(model, *padded(*lengths), max_new_tokens=2, do_sample=len(lengths) > 1)
     assert len(loaded) > 3
     assert loaded <= set(model_kernels(file, launches_of(file), device.gpu))
 
@@ -85,6 +83,7 @@ def test_run_has_every_kernel_under_way_before_it_generates(files, loaded, monke
     assert loaded == ahead
 
 
+@pytest.mark.usefixtures("short_passes")
 def test_build_reads_no_weights_follows_the_table_and_writes_source_only_if_asked(files, run, monkeypatch, tmp_path):
     built = []
     monkeypatch.setattr(compilers.Compiler, "build", lambda _, kernel, arch: built.append(kernel) or b"code")
