@@ -37,6 +37,7 @@ def test_only_the_cuda_folders_and_the_choice_of_a_device_know_of_cuda():
 
 
 def test_the_package_and_its_help_need_neither_cuda_nor_linux():
-    done = subprocess.run([sys.executable, "-c", ELSEWHERE], capture_output=True, text=True)
+    quiet = "ignore:only soft file lock"  # Windows has a lock of its own, which this pretence lacks
+    done = subprocess.run([sys.executable, "-W", quiet, "-c", ELSEWHERE], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.startswith("usage: qgen")

@@ -1,95 +1,21 @@
 """`generate` on the fused step and by graph replay, against transformers' own loop on the dequantized model."""
 
 import copy
-import ctypes
 import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import reduce
 
 import pytest
-from support import open_or_skip
+from generating import FAMILIES, PROMPT, generate, padded
 
 import qgen
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
-from qgen.models.generation import engines, fused, head_start, places, replay  # noqa: E402
+from qgen.models.generation import engines, fused, head_start, replay  # noqa: E402
 from qgen.runtime.cuda.step import batch  # noqa: E402
-from qgen.runtime.cuda.step.transformer import Tiles  # noqa: E402
 from qgen.torch import Embedding, Linear, Packed  # noqa: E402
-
-SIZES = {"vocab_size": 300, "hidden_size": 128, "intermediate_size": 160, "num_hidden_layers": 2}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "initializer_range": 0.05}
-EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
-FAMILIES = {
-    "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": YARN, "max_position_embeddings": 256},
-    "mistral": {"sliding_window": 9},
-    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
-    "qwen3": {"head_dim": 128, "tie_word_embeddings": True},
-    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 64},
-    "qwen3_moe": EXPERTS | {"norm_topk_prob": True},
-}
-PROMPT = [[5, 17, 250, 9, 33, 120, 8, 64, 64, 201, 3]]
-
-
-class Emulated(places.Place):
-    """Copies a model on the CPU into the emulator."""
-
-    def __init__(self, backend):
-        self.torch_device, self.backend, self.kept = torch.device("cpu"), backend, []
-
-    def array(self, tensor):
-        self.kept.append(self.backend.to_device(tensor.detach().view(torch.uint8).numpy()))
-        return places.Nowhere().array(tensor)._replace(pointer=self.kept[-1].pointer)
-
-    def tiles(self, packed):
-        self.kept.append(qgen.Weights(packed.format, packed.packed(), self.backend))
-        return Tiles(packed.format, packed.shape, self.kept[-1].matrix)
-
-    def allocate(self, size):
-        return self.backend.allocate(size)
-
-    def tensor(self, buffer, dtype):
-        return torch.frombuffer((ctypes.c_char * buffer.size).from_address(buffer.pointer), dtype=dtype)
-
-    @contextmanager
-    def current(self):
-        yield 0
-
-    aside = current
-
-
-@pytest.fixture
-def build(request, monkeypatch):
-    """Makes a packed model whose step runs on the test's device, and its dense twin in float32 on the CPU."""
-    name = "any_device" if "any_device" in request.fixturenames else "device"
-    backend = request.getfixturevalue(name) if name in request.fixturenames else open_or_skip("cuda")
-    if backend.is_emulated:
-        monkeypatch.setattr(places, "place_of", lambda _: Emulated(backend))
-    monkeypatch.setattr(places, "open_cuda_backend", lambda _: backend)
-
-    def build(family="llama", dtype=torch.float32, **changes):
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | changes)
-        dense = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
-        dense.generation_config.eos_token_id, dense.generation_config.pad_token_id = None, 0
-        for parameter in dense.parameters():
-            parameter += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1)
-        model = qgen.torch.quantize_model(copy.deepcopy(dense), "Q8_0")
-        for path, module in model.named_modules():
-            twin = dense.get_submodule(path) if not isinstance(module, Packed) else None
-            if isinstance(module, Linear):
-                twin.weight.copy_(module.dense().weight)
-            elif isinstance(module, qgen.torch.Experts):
-                twin.gate_up_proj.copy_(torch.cat([module.gate.dequantize(), module.up.dequantize()], dim=1))
-                twin.down_proj.copy_(module.down.dequantize())
-        return model.to("cpu" if backend.is_emulated else "cuda", dtype), dense
-
-    return build
 
 
 @pytest.fixture
@@ -101,12 +27,6 @@ def only_fused(monkeypatch):
         return decode(loop, model, *inputs, **settings)
 
     monkeypatch.setattr(replay, "decode", dense_only)
-
-
-def generate(model, prompts=PROMPT, mask=None, **options):
-    ids = torch.as_tensor(prompts).to(model.device)
-    mask = torch.ones_like(ids) if mask is None else torch.as_tensor(mask).to(model.device)
-    return model.generate(ids, attention_mask=mask, **{"max_new_tokens": 6} | options)
 
 
 def with_logits(model, *inputs, **options):
@@ -124,11 +44,6 @@ def divergence(result, dense, mask=None):
     exact = dense(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp_min(0)).logits
     exact = exact[:, -ours.shape[1] :].log_softmax(-1)
     return float((exact.exp() * (exact - ours)).sum(-1).mean())
-
-
-def padded(*lengths):
-    mask = torch.arange(max(lengths)).flip(0) < torch.tensor(lengths)[:, None]
-    return torch.randint(1, 300, mask.shape, generator=torch.Generator().manual_seed(1)) * mask, mask.long()
 
 
 @pytest.mark.usefixtures("only_fused")

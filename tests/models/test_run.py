@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
-from generating import build, padded  # noqa: F401 (a fixture)
+from generating import padded
 from models import changed_model, tiny_model
 from tokenizers import decoders
 
@@ -169,7 +169,7 @@ def test_a_turn_reads_only_what_is_new(template, text, reread, model, converse):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_a_writer_that_goes_back_in_its_cache_writes_as_a_new_one(family, build, device):  # noqa: F811
+def test_a_writer_that_goes_back_in_its_cache_writes_as_a_new_one(family, build, device):
     """Mistral's window of 9 is shorter than the shared start. The second answer is stopped."""
     (packed, dense), text = build(family), padded(22)[0][0].tolist()
     tokenizer = SimpleNamespace(backend_tokenizer=SimpleNamespace(decode=lambda ids: "x" * len(ids)))

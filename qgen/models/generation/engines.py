@@ -66,6 +66,12 @@ def engine_of(model: Any) -> Engine | str:
     return "it has hooks, or a replaced method" if known.watch.has_hooks(model) else known.engine
 
 
+def likely_engine_of(model: Any) -> Engine | str:
+    """Quicker than `engine_of`. The engine is safe to run, but may be out of date."""
+    known: _Known | None = vars(model).get("_qgen_engine")
+    return known.engine if known and not (known.watch.had_hooks or known.watch.has_moved()) else engine_of(model)
+
+
 def forget(model: Any) -> None:
     """Frees its engine. The next one plans anew."""
     vars(model).pop("_qgen_engine", None)

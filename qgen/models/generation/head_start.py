@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qgen.codegen.language.expressions import Array
-from qgen.models.generation.engines import Engine, engine_of
+from qgen.models.generation.engines import Engine, likely_engine_of
 from qgen.runtime.cuda.step.batch import Batch
 
 FIRST_ROOM = 256  # tokens that the cache is made for beyond the prompt; it grows when they are used up
@@ -33,7 +33,7 @@ def reading_ahead(model: Any, arguments: Sequence[Any], options: dict[str, Any])
     """Round a call of `generate`. It only guesses what the call will need, and a wrong guess only costs time."""
     with ExitStack() as stack:
         stack.callback(_started.reset, _started.set(started := list[HeadStart]()))
-        if _looks_plain(model, arguments, options) and isinstance(engine := engine_of(model), Engine):
+        if _looks_plain(model, arguments, options) and isinstance(engine := likely_engine_of(model), Engine):
             ids = arguments[0] if arguments else options.get("input_ids", options.get("inputs"))
             if prompts := _prompts(ids, options.get("attention_mask"), engine.transformer.vocabulary):
                 stack.enter_context(engine.place.current())

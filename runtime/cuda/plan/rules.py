@@ -16,6 +16,7 @@ from qgen.runtime.problem import Plan, Problem, divide_up
 
 _HEAVY_TILE = 2048  # bytes; below 4 bits a weight, instructions bound MMVQ, and above that memory does
 _SHORT_ROW = 24  # panels
+_MOST_SHARING_STRIPS = 32  # a multiprocessor; a taller product gains too little from the next one's early start
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _PARTIAL_BYTES_A_MICROSECOND = 2.5e6
 
@@ -52,7 +53,8 @@ def _mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
     depths = (1,) if gpu.has_dependent_launch else (2, 1)
     # Leaving half of a multiprocessor to the next kernel pays among like products. In a model's chain of unlike ones,
     # which a norm or a residual shows, two such thread blocks often land on one multiprocessor, and none on another.
-    if tokens <= 2 and is_short and not problem.operands & {"norm", "residual"}:
+    is_tall = problem.all_strips > _MOST_SHARING_STRIPS * gpu.multiprocessors
+    if tokens <= 2 and is_short and not is_tall and not problem.operands & {"norm", "residual"}:
         yield Mmvq(tokens=tokens, strips=1, registers=64, depth=2, bulk=True)
     if tokens <= 1 + is_short:  # every thread block rounds every token, which pays only if there is little to round
         yield from (Mmvq(tokens=tokens, strips=1, registers=128, depth=depth) for depth in (2, 1))

@@ -57,12 +57,12 @@ def tuned_variants(gpu: Gpu, problem: Problem) -> list[Variant]:
     sections = [section_of(problem)]
     if problem.tokens > MMVQ_TOKENS and problem.operands & {"norm", "residual"}:
         sections.append(section_of(problem._replace(operands=problem.operands - {"norm", "residual"})))
-    table = _table_for(gpu, table_path(gpu))
+    table = table_for(gpu, table_path(gpu))
     return [variant for key in sections for tokens, variant in table.get(key, {}).items() if problem.tokens in tokens]
 
 
 @cache
-def _table_for(gpu: Gpu, path: Path) -> Table:
+def table_for(gpu: Gpu, path: Path) -> Table:
     """The user's sections replace the shipped ones."""
     is_full_hopper = gpu.has_wgmma and gpu.multiprocessors == typical_gpu(gpu.arch).multiprocessors
     return (read_table(HOPPER_TABLE) if is_full_hopper else {}) | read_table(path)
@@ -97,7 +97,7 @@ def write_table(path: Path, gpu: Gpu, table: Table) -> None:
             lines.append(f"{span} = {{ {', '.join(f'{key} = {json.dumps(value)}' for key, value in values.items())} }}")
     with replacing(path) as draft:
         draft.write_text("\n".join(lines) + "\n", "utf-8")
-    _table_for.cache_clear()
+    table_for.cache_clear()
 
 
 def _parse(document: dict[str, Any]) -> Table:

@@ -10,11 +10,11 @@ from qgen.runtime import operations
 from qgen.runtime.cuda import backend
 from qgen.runtime.cuda.gpus import TYPICAL
 from qgen.runtime.cuda.plan.rules import plan_by_rule, plan_for
-from qgen.runtime.cuda.plan.table import HOPPER_TABLE, read_table, table_path, write_table
+from qgen.runtime.cuda.plan.table import HOPPER_TABLE, read_table, section_of, table_path, write_table
 from qgen.runtime.cuda.plan.tune import candidates
 from qgen.runtime.cuda.plan.variants import HopperMmq, Int8Mmq, Mmvq
 from qgen.runtime.devices import open_device
-from qgen.runtime.problem import Problem
+from qgen.runtime.problem import Problem, Segment
 from qgen.runtime.verify.bench import synthetic_weights
 from qgen.runtime.verify.checks import require_close
 
@@ -84,13 +84,24 @@ def test_a_damaged_table_gets_a_clear_error(old, new, cause):
     assert f"{table_path(GPU)} is damaged" in str(raised.value)
 
 
+def problem_in(section, tokens):
+    name, rows, columns = section
+    words = name.split("-")
+    first, *others = (qgen.load_format(word) for word in words if word[0].isupper())
+    top_k, experts = next((map(int, word.split("of")) for word in words if word[0].isdigit()), (1, 0))
+    beside, operands = tuple(Segment(fmt, 512) for fmt in others), frozenset(words) & {"norm", "mix", "residual"}
+    problem = Problem(first, rows - 512 * len(others), columns, max(tokens, top_k), experts, top_k=top_k)
+    return problem._replace(beside=beside, operands=operands, activation="silu" if "gated" in words else None)
+
+
 def test_every_shipped_entry_fits_a_hopper_gpu():
     table = read_table(HOPPER_TABLE)
     assert len({name for name, _, _ in table}) >= 41
-    for (name, rows, columns), entries in table.items():
+    for section, entries in table.items():
         for tokens, variant in entries.items():
-            for count in (tokens[0], tokens[-1]):
-                assert variant.plan(TYPICAL["sm_90a"], Problem(qgen.load_format(name), rows, columns, count))
+            for problem in (problem_in(section, tokens[0]), problem_in(section, tokens[-1])):
+                assert section_of(problem) == section
+                assert variant.plan(TYPICAL["sm_90a"], problem)
 
 
 def run_entry(weights, values, variant, tokens, monkeypatch):
@@ -105,9 +116,10 @@ def run_entry(weights, values, variant, tokens, monkeypatch):
 def test_each_shipped_variant_multiplies_in_the_emulator(monkeypatch):
     """With the first format that it is shipped for, on a small matrix."""
     uses = {}
-    for (name, _, _), entries in read_table(HOPPER_TABLE).items():
+    for section, entries in read_table(HOPPER_TABLE).items():
         for tokens, variant in entries.items():
-            uses.setdefault(variant, (name, min(tokens[0], 40)))
+            problem = problem_in(section, tokens[0])
+            uses.setdefault(variant, (problem.format.name, 1 if problem.experts else min(tokens[0], 40)))
     for variant, (name, tokens) in uses.items():
         run_entry(*matrix(name, 70, 2048, "emulator"), variant, tokens, monkeypatch)
 
