@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sources", nargs="*", metavar=options.SOURCES, help="default: all built-in formats")
     arch_help = f"any of {', '.join(TYPICAL)} (default: this machine's GPU, or sm_90a without one)"
     parser.add_argument("--arch", nargs="+", action="extend", help=arch_help)
-    parser.add_argument("--compiler", choices=CUDA_COMPILERS, help="default: pycuda if it is installed")
+    parser.add_argument("--compiler", choices=CUDA_COMPILERS, help="default: pycuda if its nvcc can, or else nvrtc")
     out_help = "default: generated; a model's source is written only if this is given"
     parser.add_argument("--out", type=Path, metavar="DIR", help=out_help)
     add_force(parser, "overwrite files in DIR that qgen did not write")

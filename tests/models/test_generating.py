@@ -8,12 +8,14 @@ from functools import reduce
 
 import pytest
 from generating import FAMILIES, PROMPT, generate, padded
+from models import english, real_model
 
 import qgen
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
 from qgen.models.generation import engines, fused, head_start, replay  # noqa: E402
+from qgen.models.loading import build_model  # noqa: E402
 from qgen.runtime.cuda.step import batch  # noqa: E402
 from qgen.torch import Embedding, Linear, Packed  # noqa: E402
 
@@ -76,6 +78,15 @@ class TestTheFusedStep:
             twin.model.norm.weight[::32] = 300
         ids, mask = padded(*[3] * sequences)
         assert divergence(with_logits(model, ids, mask, max_new_tokens=2), dense, mask) < 1e-3
+
+    @pytest.mark.gpu
+    def test_a_real_model_for_300_tokens(self):
+        path = real_model("HuggingFaceTB/SmolLM2-135M-Instruct", "Q4_0")
+        dense = build_model(qgen.read_gguf(path), "cpu", torch.float32, packed=False).requires_grad_(False)
+        prompt = qgen.torch.load_tokenizer(path)(english(100)).input_ids
+        torch.manual_seed(0)
+        options = {"max_new_tokens": 300, "min_new_tokens": 300, "do_sample": True}
+        assert divergence(with_logits(qgen.torch.load_model(path), [prompt], **options), dense) < 3e-3
 
     def test_a_packed_embedding_and_a_gate_of_another_format(self, build, device):
         model, dense = build()
