@@ -5,7 +5,7 @@ from qgen.codegen.targets.cuda.kernels import Kernel, Size
 
 DENSE_ROWS = 8  # of a thread block
 DENSE_SUMS = Size("sizeof(DenseSums)", 4 * (DENSE_ROWS + 1))
-DRAW_MEMORY = Size("sizeof(DrawMemory)", 4 * (1024 + 32 + 2))
+DRAW_MEMORY = Size("sizeof(DrawMemory)", 8 * 2048 + 4 * (1024 + 32 + 4))
 MAX_VOCABULARY = 1 << 20  # the draw orders tokens by two digits of 10 bits
 PROMPT_WARPS = 4
 

@@ -12,9 +12,7 @@ QGEN_DEVICE void add_splits(const Product &p) {
     const int row = 4 * int(thread_in_grid() - token * quarters);
     const float *partials = p.in_scratch<float>(p.partials_at) + token * all_rows +
                             (row / TILE_ROWS * TILE_ROWS << p.gated()) + row % TILE_ROWS;
-    wait_for_inputs();
-    if (token >= p.tokens) return;
-    finish(p, 0, token, row, [&](int matrix) {
+    const auto sum_of = [&](int matrix) {
         float4 sum = {};
         QGEN_ROLLED for (int first = 0; first < p.splits; first += IN_FLIGHT) {
             uint4 parts[IN_FLIGHT] = {};
@@ -24,7 +22,15 @@ QGEN_DEVICE void add_splits(const Product &p) {
             QGEN_UNROLL for (int n = 0; n < IN_FLIGHT; n++) sum = sum + as_floats(parts[n]);
         }
         return sum;
-    });
+    };
+    if (p.is_plain && !p.activation && token < p.tokens && row < p.rows) {  // the usual case, decided while there is time
+        PlainEnding ending;
+        wait_for_inputs();
+        if (p.residual) ending.fetch(p, token, row);
+        return ending.finish(p, token, row, false, p.residual, sum_of);
+    }
+    wait_for_inputs();
+    if (token < p.tokens) finish(p, 0, token, row, sum_of);
 }
 
 }  // namespace qgen

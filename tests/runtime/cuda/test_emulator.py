@@ -18,7 +18,7 @@ WAIT = "    wait_for_inputs();\n"
     ("tokens", "line", "instead", "cause"),
     [
         (1, f"{WAIT}\n    columns.start", "columns.start", "mmvq.*a read before wait_for_inputs"),
-        (1, f"{WAIT}\n    columns.start", f"if (warp == 0) {WAIT} columns.start", "a read before wait_for_inputs"),
+        (1, f"{WAIT}\n    columns.start", f"if (threadIdx.x < 32) {WAIT} columns.start", "a read before wait_for"),
         (1, f"{WAIT}\n    columns.start", f"*p.y = 0; {WAIT} columns.start", "a write before wait_for_inputs"),
         (27, f"{WAIT}    stages.start", "stages.start", "mmq_hopper.*a read before wait_for_inputs"),
     ],

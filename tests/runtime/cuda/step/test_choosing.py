@@ -81,6 +81,16 @@ def test_draws_follow_the_cut_distribution(settings, device):
         assert abs(np.isin(tokens, group).sum() - expected) <= 4 * expected**0.5
 
 
+@pytest.mark.parametrize("kept", [1, 2048, 2049, 4000])
+def test_a_cut_draws_what_a_ban_on_the_rest_would(kept, device):
+    """Up to 2048 tokens are gathered after a cut, and more are not."""
+    rng, count = np.random.default_rng(kept), 4 if device.is_emulated else 500
+    logits, is_kept = np.tile(rng.random(5000), (count, 1)), rng.permutation(5000) < kept
+    expected = choose(device, np.where(is_kept, logits, -np.inf), temperature=1)
+    np.testing.assert_array_equal(choose(device, logits - 2 * ~is_kept, temperature=1, top_k=kept), expected)
+    assert is_kept[expected].all()
+
+
 def test_a_seed_repeats_and_another_does_not(device):
     logits = np.zeros((3, 3000))
     first, again, other = (choose(device, logits, temperature=1, seed_high=seed).tolist() for seed in (1, 1, 2))
