@@ -16,10 +16,11 @@ from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, format_names, load_format
 from qgen.codegen.text import read_text
 from qgen.convert.mixes import weight_matrices
-from qgen.convert.model import relative_error
+from qgen.convert.model import plan_conversion, relative_error
 from qgen.convert.sampling import sampled_errors
 from qgen.gguf.file import GgufFile, Tensor, read_gguf
 from qgen.gguf.imatrix import write_imatrix
+from qgen.runtime.device import CORES
 from qgen.runtime.files import scratch_folder
 
 if TYPE_CHECKING:
@@ -110,7 +111,7 @@ def _sampled_rows(
 ) -> list[_Row]:
     layers, imatrix = _layers(model), quantize.load_imatrix(arguments.imatrix, model)
     tensors = {fmt: _fitting(fmt, layers) for fmt in formats}
-    errors = tracked(sampled_errors(tensors, imatrix, arguments.device), "Sampling", len(formats))
+    errors = tracked(sampled_errors(tensors, imatrix, arguments.device, arguments.threads), "Sampling", len(formats))
     return [_Row(fmt, fmt in asked, _bits(fmt, tensors[fmt]), e) for fmt, e in zip(formats, errors, strict=True)]
 
 
@@ -123,6 +124,10 @@ def _scored_rows(
     recipes = {fmt: quantize.steps_for(model, fmt, arguments, has_imatrix) for fmt in formats}
     from qgen.torch.evaluation import Evaluation
 
+    if arguments.threads:
+        import torch
+
+        torch.set_num_threads(min(arguments.threads, CORES))
     evaluation, rows = Evaluation(model, text, arguments.chunks, arguments.device), []
     if arguments.save_imatrix:
         write_imatrix(arguments.save_imatrix, evaluation.sums, arguments.text.name, *evaluation.chunks.shape)
@@ -130,8 +135,9 @@ def _scored_rows(
     for fmt, steps in recipes.items():
         with scratch_folder(Path(tempfile.gettempdir())) as folder:
             path = folder / "model.gguf"
-            outcomes = quantize.convert_with_progress(model, steps, path, imatrix, arguments.device, what=fmt.name)
-            bits, error = quantize.file_bits(path, model), relative_error(outcomes)
+            conversion = plan_conversion(model, steps, imatrix)
+            quantize.convert_with_progress(conversion, path, arguments, what=fmt.name)
+            bits, error = quantize.file_bits(conversion), relative_error(conversion.outcomes)
             rows.append(_Row(fmt, fmt in asked, bits, error, evaluation.score(path)))
     return rows, evaluation.original
 

@@ -1,86 +1,92 @@
-"""Applies the data in formats/mixes: which tensors are quantized at all, and which get more bits."""
+"""Applies the data in formats/mixes: which tensors are quantized at all, and which format each of them gets."""
 
-import re
-from collections.abc import Iterable, Sequence
+import difflib
+from collections.abc import Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from pathlib import Path
 
-from gguf import Keys
+from gguf import GGMLQuantizationType as TypeId
 
-from qgen.codegen.format import Format, built_in_data, is_built_in, load_format
+from qgen.codegen.errors import Error
+from qgen.codegen.format import Format, built_in_data, format_names, is_built_in, load_format
+from qgen.convert.rules import Request, architecture, matches_any, rules_in
 from qgen.gguf.file import GgufFile, Tensor
 
-_SMALL = 32  # a matrix with fewer rows or columns is left alone
-_OUTPUT = "output.weight"
-_EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
-_LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
+_SMALL = 32  # a matrix with fewer rows or columns is left alone, except by llama.cpp's mixes
+_NAMED = "mixes/named.toml"
 
 
-def weight_matrices(model: GgufFile) -> list[Tensor]:
-    """The tensors that are quantized when nothing else is asked for."""
+@dataclass(frozen=True)
+class Assignment:
+    """A type for each tensor of one model, by name. The tensors that it does not name stay as they are."""
+
+    targets: Mapping[str, Format | TypeId]
+    fallbacks: Mapping[str, Format | TypeId]  # for the tensors whose columns do not fit their target
+    file_type: int | None
+
+
+@dataclass(frozen=True)
+class Mix:
+    """One of llama.cpp's named mixes."""
+
+    name: str
+    format: Format  # of the matrices that no rule holds for
+    file_type: int
+
+    def assignment(self, model: GgufFile, has_imatrix: bool) -> Assignment:
+        request = Request(model, weight_matrices(model, least=2), self.name, self.format, has_imatrix)
+        formats = {tensor.name: self.format for tensor in request.matrices}
+        for rule in rules_in(_NAMED):
+            formats |= dict.fromkeys(rule.names(request, formats), load_format(rule.gets))
+        columns = {name: model[name].shape[-1] for name in formats}
+        fallbacks = {name: _fallback(fmt, columns[name]) for name, fmt in formats.items() if columns[name] % fmt.block}
+        return Assignment(formats, fallbacks, self.file_type)
+
+
+def mix_names() -> list[str]:
+    return list(built_in_data(_NAMED)["mixes"])
+
+
+def find_mix(name: str) -> Mix | None:
+    """The mix with this name, in any letter case."""
+    facts = built_in_data(_NAMED)["mixes"].get(name.upper())
+    return Mix(name.upper(), load_format(facts["format"]), facts["file_type"]) if facts else None
+
+
+def check_spelling(name: str) -> None:
+    """Refuses a name that is near a mix's, and is neither known nor a file. `load_format` would suggest no mix."""
+    known = [*mix_names(), *format_names()]
+    if name.upper() in map(str.upper, known) or Path(name).suffix or Path(name).exists():
+        return
+    if any(map(find_mix, close := difflib.get_close_matches(name.upper(), known))):
+        raise Error(f"unknown format {name!r}; did you mean {' or '.join(close)}?")
+
+
+def weight_matrices(model: GgufFile, least: int = _SMALL) -> list[Tensor]:
+    """The tensors that are quantized when nothing else is asked for. They have at `least` so many rows and columns."""
     data = built_in_data("mixes/left_alone.toml")
-    left_alone = [*data["everywhere"], *data["architectures"].get(_architecture(model), ())]
-    return [tensor for tensor in model.values() if _is_large(tensor) and not _matches_any(tensor.name, left_alone)]
+    left_alone = [*data["everywhere"], *data["architectures"].get(architecture(model), ())]
+    matrices = [tensor for tensor in model.values() if _is_matrix(tensor, least)]
+    return [tensor for tensor in matrices if not matches_any(tensor.name, left_alone)]
 
 
 def raised_formats(model: GgufFile, asked: Format, has_imatrix: bool) -> dict[str, Format]:
     """The weight matrices that get more bits than the format that was asked for, with their formats."""
-    rules = [_Rule(**rule) for rule in built_in_data("mixes/default.toml")["rule"]]
-    rules = [rule for rule in rules if rule.applies_to(model, asked, has_imatrix)]
-    raised: dict[str, Format] = {}
-    for rule in rules:
-        fmt = load_format(rule.at_least)
-        for name in (tensor.name for tensor in weight_matrices(model) if rule.names(model, tensor)):
-            if fmt.bits_per_weight > raised.get(name, asked).bits_per_weight:
-                raised[name] = fmt
-    return raised
+    request = Request(model, weight_matrices(model), asked.name if is_built_in(asked) else None, asked, has_imatrix)
+    formats = {tensor.name: asked for tensor in request.matrices}
+    for rule in rules_in("mixes/default.toml"):
+        fmt = load_format(rule.gets)
+        for name in rule.names(request, formats):
+            if fmt.bits_per_weight > formats[name].bits_per_weight:
+                formats[name] = fmt
+    return {name: fmt for name, fmt in formats.items() if fmt != asked}
 
 
-@dataclass(frozen=True)
-class _Rule:
-    """formats/mixes/default.toml explains the keys."""
-
-    tensors: Sequence[str]
-    at_least: str
-    formats: Sequence[str] = ()
-    architectures: Sequence[str] = ()
-    first_eighth: bool = False
-    imatrix: bool | None = None
-    shared_heads: int = 0
-    experts: int | None = None
-
-    def applies_to(self, model: GgufFile, asked: Format, has_imatrix: bool) -> bool:
-        heads = _count(model, Keys.Attention.HEAD_COUNT)
-        return (
-            (not self.formats or (is_built_in(asked) and asked.name in self.formats))
-            and (not self.architectures or _architecture(model) in self.architectures)
-            and self.imatrix in (None, has_imatrix)
-            and self.shared_heads <= heads // (_count(model, Keys.Attention.HEAD_COUNT_KV) or heads or 1)
-            and self.experts in (None, _count(model, Keys.LLM.EXPERT_COUNT))
-        )
-
-    def names(self, model: GgufFile, tensor: Tensor) -> bool:
-        is_tied = tensor.name in _EMBEDDINGS and _OUTPUT not in model
-        layer = _LAYER.match(tensor.name)
-        is_early = layer is not None and int(layer[1]) < _count(model, Keys.LLM.BLOCK_COUNT) // 8
-        return _matches_any(_OUTPUT if is_tied else tensor.name, self.tensors) and (is_early or not self.first_eighth)
+def _fallback(fmt: Format, columns: int) -> Format | TypeId:
+    smaller = load_format(built_in_data(_NAMED)["fallbacks"].get(fmt.name, fmt.name))
+    return TypeId.F16 if columns % smaller.block else smaller
 
 
-def _is_large(tensor: Tensor) -> bool:
-    has_size = len(tensor.shape) in (2, 3) and min(tensor.shape[-2:]) >= _SMALL and 0 not in tensor.shape
+def _is_matrix(tensor: Tensor, least: int) -> bool:
+    has_size = len(tensor.shape) in (2, 3) and min(tensor.shape[-2:]) >= least and 0 not in tensor.shape
     return has_size and tensor.name.endswith("weight") and tensor.holds_floats
-
-
-def _matches_any(name: str, globs: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, glob) for glob in globs)
-
-
-def _architecture(model: GgufFile) -> str:
-    return str(model.metadata.get(Keys.General.ARCHITECTURE))
-
-
-def _count(model: GgufFile, key: str) -> int:
-    """0 if the model lacks the key. Where there is a count for each layer, the first layer's, as in llama.cpp."""
-    value = model.metadata.get(key.format(arch=_architecture(model)))
-    first = value[0] if isinstance(value, list) and value else value
-    return max(first, 0) if isinstance(first, int) else 0

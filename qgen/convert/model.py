@@ -18,7 +18,7 @@ from qgen.convert.recipe import Step
 from qgen.gguf import formats as gguf_formats
 from qgen.gguf.file import PLAIN_TYPES, GgufFile
 from qgen.gguf.imatrix import Imatrix, importance_of
-from qgen.gguf.writer import Entry, encoded, write_gguf
+from qgen.gguf.writer import Entry, encoded, gguf_size, write_gguf
 
 _COPIED_BYTES = 32 << 20  # at once
 
@@ -40,25 +40,45 @@ def relative_error(outcomes: Iterable[Outcome]) -> float:
     return slabs.relative_error((math.prod(o.entry.shape), o.squared_error, o.energy) for o in outcomes)
 
 
+@dataclass
+class Conversion:
+    """All that is known of the new file before any weight is converted."""
+
+    outcomes: list[Outcome]  # `convert_model` fills in their errors
+    metadata: dict[str, bytes]
+    alignment: int
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [outcome.entry for outcome in self.outcomes]
+
+    @property
+    def size(self) -> int:
+        return gguf_size(self.metadata, self.entries, self.alignment)
+
+
+def plan_conversion(model: GgufFile, steps: Sequence[Step], imatrix: Imatrix, kind: int | None = None) -> Conversion:
+    """`kind` is the file's general.file_type. By default, it is that of the type which most weights are to get."""
+    ids = gguf_formats.type_ids(step.stored for step in steps if isinstance(step.stored, Format))
+    outcomes = [Outcome(step, _entry(step, ids), _importance(step, imatrix)) for step in steps]
+    metadata = _metadata(model, ids, file_type(_main_type(steps)) if kind is None else kind)
+    return Conversion(outcomes, metadata, model.alignment)
+
+
 def convert_model(
-    model: GgufFile,
-    steps: Sequence[Step],
+    conversion: Conversion,
     path: Path,
-    imatrix: Imatrix,
     device: str = "cpu",
     advance: Callable[[int], None] = lambda weights: None,
     overwrite: bool = True,
-) -> list[Outcome]:
+    threads: int | None = None,
+) -> None:
     """`advance` is told of the weights as they are converted."""
-    ids = gguf_formats.type_ids(step.stored for step in steps if isinstance(step.stored, Format))
-    outcomes = [Outcome(step, _entry(step, ids), _importance(step, imatrix)) for step in steps]
     size = slabs.CPU_WEIGHTS if device == "cpu" else slabs.GPU_WEIGHTS
-    work = (slab for outcome in outcomes for slab in _slabs(outcome, size))
-    with closing(slabs.convert_all(work, device)) as converted:
-        pieces = (piece for outcome in outcomes for piece in _pieces(outcome, converted, advance))
-        entries = [outcome.entry for outcome in outcomes]
-        write_gguf(path, _metadata(model, steps, ids), entries, pieces, model.alignment, overwrite)
-    return outcomes
+    work = (slab for outcome in conversion.outcomes for slab in _slabs(outcome, size))
+    with closing(slabs.convert_all(work, device, threads)) as converted:
+        pieces = (piece for outcome in conversion.outcomes for piece in _pieces(outcome, converted, advance))
+        write_gguf(path, conversion.metadata, conversion.entries, pieces, conversion.alignment, overwrite)
 
 
 def _importance(step: Step, imatrix: Imatrix) -> Array | None:
@@ -101,12 +121,12 @@ def _pieces(
         yield packed
 
 
-def _metadata(model: GgufFile, steps: Sequence[Step], ids: dict[Format, int]) -> dict[str, bytes]:
+def _metadata(model: GgufFile, ids: dict[Format, int], kind: int | None) -> dict[str, bytes]:
     """The model's own, byte for byte, but for what describes its types and its parts."""
     outdated = (gguf_formats.PREFIX, "split.", Keys.General.FILE_TYPE)
     pairs = {key: pair for key, pair in model.encoded_metadata().items() if not key.startswith(outdated)}
     added = {Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION} | gguf_formats.metadata_for(ids)
-    if (kind := file_type(_main_type(steps))) is not None:
+    if kind is not None:
         added[Keys.General.FILE_TYPE] = kind
     return pairs | {key: encoded(key, value) for key, value in added.items()}
 

@@ -12,7 +12,7 @@ from qgen.codegen import cases
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, as_built_in, format_names, load_format
 from qgen.codegen.language.expressions import Array
-from qgen.convert.mixes import raised_formats, weight_matrices
+from qgen.convert.mixes import Assignment, raised_formats, weight_matrices
 from qgen.gguf.file import GgufFile, Tensor
 from qgen.gguf.imatrix import estimated_for_output, importance_of
 
@@ -49,26 +49,38 @@ def matches(name: str, pattern: str) -> bool:
 
 def recipe(
     model: GgufFile,
-    default: Target,
-    mix: Sequence[tuple[str, Target]] = (),
+    default: Target | Assignment,
+    overrides: Sequence[tuple[str, Target]] = (),
     *,
     pure: bool = False,
     has_imatrix: bool = False,
 ) -> list[Step]:
     """The last pattern that matches decides. Unless `pure` is set, the matrices that matter most get more care."""
-    default = _meant(default)
-    asked = {tensor.name: default for tensor in weight_matrices(model)}
-    raised = raised_formats(model, default, has_imatrix) if isinstance(default, Format) and not pure else {}
-    for pattern, target in mix:
-        names = [pattern] if pattern in model else [name for name in asked if matches(name, pattern)]
+    matrices = {tensor.name for tensor in weight_matrices(model)}
+    asked: dict[str, Target]
+    raised: dict[str, Format] = {}
+    fallbacks: dict[str, Format | TypeId] = {}
+    if isinstance(default, Assignment):
+        matrices |= {name for name, target in default.targets.items() if isinstance(target, Format)}
+        asked, fallbacks = {name: _meant(target) for name, target in default.targets.items()}, dict(default.fallbacks)
+    else:
+        asked = dict.fromkeys(matrices, default := _meant(default))
+        if isinstance(default, Format) and not pure:
+            raised = raised_formats(model, default, has_imatrix)
+    for pattern, target in overrides:
+        names = [pattern] if pattern in model else [name for name in matrices if matches(name, pattern)]
         if not names:
             raise Error(f"the pattern {pattern!r} matches no weight matrix; `qgen show {model.paths[0]}` lists them")
         for name in names:
             asked[name] = _meant(target)
+            matrices.add(name)
             raised.pop(name, None)
-    if not asked:
+            fallbacks.pop(name, None)
+    if not matrices:
         raise Error(f"{model.paths[0]} has no weight matrix")
-    steps = [_step(tensor.unscaled, asked.get(name), raised.get(name)) for name, tensor in model.items()]
+    steps = [
+        _step(tensor.unscaled, asked.get(name), raised.get(name), fallbacks.get(name)) for name, tensor in model.items()
+    ]
     estimates = {} if pure else estimated_for_output(model)
     return [step._replace(estimate=importance_of(step.tensor, estimates)) for step in steps]
 
@@ -77,13 +89,13 @@ def _meant(target: Target) -> Target:
     return as_built_in(target) if isinstance(target, Format) else target
 
 
-def _step(tensor: Tensor, asked: Target, raised: Format | None) -> Step:
+def _step(tensor: Tensor, asked: Target, raised: Format | None, fallback: Format | TypeId | None) -> Step:
     if raised and tensor.format and tensor.format.bits_per_weight <= raised.bits_per_weight:
         return Step(tensor, None, "", asked)  # more bits cannot bring back what it has lost
     target = wish = raised or asked
     notes, columns = ["given more bits"] if raised else [], tensor.shape[-1]
     if isinstance(wish, Format) and columns % wish.block:
-        target = substitute(wish, columns)
+        target = substitute(wish, columns) if fallback is None else fallback
         notes.append(f"{columns} columns are no multiple of {wish.name}'s {wish.block}")
     if target == _meant(tensor.format) or target == tensor.type_id:
         target = None

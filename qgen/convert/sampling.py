@@ -14,10 +14,12 @@ _SAMPLED_WEIGHTS = 1 << 21  # of a model, unless that leaves a tensor fewer than
 _LEAST_ROWS = 8
 
 
-def sampled_errors(tensors: Mapping[Format, Sequence[Tensor]], imatrix: Imatrix, device: str) -> Iterator[float]:
+def sampled_errors(
+    tensors: Mapping[Format, Sequence[Tensor]], imatrix: Imatrix, device: str, threads: int | None = None
+) -> Iterator[float]:
     """The relative error of each format on its tensors."""
     work = (slab for fmt, own in tensors.items() for slab in _samples(fmt, own, imatrix))
-    with closing(slabs.convert_all(work, device)) as done:
+    with closing(slabs.convert_all(work, device, threads)) as done:
         for own in tensors.values():
             yield slabs.relative_error([(math.prod(tensor.shape), *next(done)[1:]) for tensor in own])
 

@@ -1,4 +1,4 @@
-"""Converts runs of rows, on every core or on a GPU."""
+"""Converts runs of rows, on the CPU's cores or on a GPU."""
 
 import math
 import multiprocessing
@@ -67,13 +67,17 @@ def relative_error(tensors: Iterable[tuple[int, float, float]]) -> float:
     return math.sqrt(sum(weights * share for weights, share in shares) / max(sum(weights for weights, _ in shares), 1))
 
 
-def convert_all(slabs: Iterable[Slab], device: str) -> Generator[Converted, None, None]:
-    return _on_every_core(slabs) if device == "cpu" else on_gpu(slabs, device)
+def convert_all(slabs: Iterable[Slab], device: str, threads: int | None = None) -> Generator[Converted, None, None]:
+    """On the CPU, `threads` limits the cores that work at once."""
+    if device != "cpu":
+        return on_gpu(slabs, device)
+    cores = min(threads or CORES, CORES)
+    return _in_workers(slabs, cores) if cores > 1 else (convert(slab) for slab in slabs)
 
 
-def _on_every_core(slabs: Iterable[Slab]) -> Generator[Converted, None, None]:
+def _in_workers(slabs: Iterable[Slab], cores: int) -> Generator[Converted, None, None]:
     """In order, with few slabs in memory at once."""
-    pool = ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn"), _start_worker)
+    pool = ProcessPoolExecutor(cores, multiprocessing.get_context("spawn"), _start_worker)
     waiting: deque[Future[Converted]] = deque()
     weights = 0
     try:
@@ -83,7 +87,7 @@ def _on_every_core(slabs: Iterable[Slab]) -> Generator[Converted, None, None]:
                 yield convert(slab)
                 continue
             waiting.append(pool.submit(convert, slab))
-            if len(waiting) > 2 * CORES:
+            if len(waiting) > 2 * cores:
                 yield waiting.popleft().result()
         yield from (future.result() for future in waiting)
     except BrokenProcessPool:

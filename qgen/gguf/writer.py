@@ -12,6 +12,8 @@ from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 from qgen.codegen.language.expressions import Array
 from qgen.runtime.files import replacing
 
+_START = struct.Struct("<4sIQQ")  # the magic word, the version, and the numbers of tensors and of keys
+
 
 class Entry(NamedTuple):
     name: str
@@ -44,7 +46,7 @@ def write_gguf(
 ) -> None:
     """`pieces` are the tensors' bytes, in order; none spans two tensors. The file appears whole or not at all."""
     with replacing(path, overwrite=overwrite) as draft, draft.open("wb") as file:
-        file.write(struct.pack("<4sIQQ", b"GGUF", 3, len(entries), len(pairs)))
+        file.write(_START.pack(b"GGUF", 3, len(entries), len(pairs)))
         file.writelines([*pairs.values(), *_descriptions(entries, alignment)])
         remaining = iter(pieces)
         for entry in entries:
@@ -54,6 +56,12 @@ def write_gguf(
         file.truncate(file.tell() + -file.tell() % alignment)
         file.flush()
         os.fsync(file.fileno())
+
+
+def gguf_size(pairs: Mapping[str, bytes], entries: Sequence[Entry], alignment: int) -> int:
+    """The bytes of the file that `write_gguf` writes."""
+    header = _START.size + sum(map(len, [*pairs.values(), *_descriptions(entries, alignment)]))
+    return sum(size + -size % alignment for size in (header, *(entry.size for entry in entries)))
 
 
 def _descriptions(entries: Iterable[Entry], alignment: int) -> Iterator[bytes]:

@@ -2,6 +2,7 @@ import re
 import struct
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gguf
@@ -84,6 +85,30 @@ def test_each_expert_gets_its_importance_across_slabs(run, kind, monkeypatch):
     assert "no importance" in run("quantize", "in.gguf", "out.gguf", "--format", "Q4_0", "--imatrix", "i.dat")
     expected = qgen.load_format("Q4_0").quantize(TENSORS[EXPERTS], IMPORTANCE[:, None])
     assert_same_bits(qgen.read_gguf("out.gguf")[EXPERTS].packed, expected)
+
+
+@pytest.mark.parametrize("name", ["Q4_K_M", "my.quant", "BF16"])
+def test_a_dry_run_gives_the_plan_and_the_exact_size_and_writes_nothing(run, tmp_path, name):
+    command = "quantize", "in.gguf", "out.gguf", "--format", name
+    Path("out.gguf").write_text("an earlier result")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    printed = run(*command, "--dry-run")
+    assert run(*command, "--dry-run", "--force") == printed
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    run(*command, "--force")
+    assert f"({Path('out.gguf').stat().st_size} bytes)" in printed
+    assert f"{EXPERTS} {qgen.read_gguf('out.gguf')[EXPERTS].type_name} 3 x 33 x 256" in printed
+
+
+@pytest.mark.parametrize("command", ["quantize in.gguf out.gguf --force --format Q8_0", "compare in.gguf Q8_0"])
+def test_threads_limit_the_workers_and_change_no_result(run, monkeypatch, command):
+    pools = []
+    monkeypatch.setattr(slabs, "CORES", 4)
+    monkeypatch.setattr(slabs, "_FEW_WEIGHTS", 0)
+    monkeypatch.setattr(slabs, "ProcessPoolExecutor", lambda count, *_: pools.append(count) or ThreadPoolExecutor(1))
+    limits = [], ["--threads", 1], ["--threads", 3], ["--threads", 99]
+    assert len({run(*command.split(), *limit) for limit in limits}) == 1
+    assert pools == [4, 3, 4]
 
 
 def test_llama_cpps_own_imatrix_is_read():
