@@ -15,7 +15,7 @@ from qgen.cli.terminal import print_table, say, tracked
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, format_names, load_format
 from qgen.codegen.text import read_text
-from qgen.convert.mixes import weight_matrices
+from qgen.convert.mixes import find_mix, weight_matrices
 from qgen.convert.model import plan_conversion, relative_error
 from qgen.convert.sampling import sampled_errors
 from qgen.gguf.file import GgufFile, Tensor, read_gguf
@@ -51,6 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if mix := next(filter(None, map(find_mix, arguments.formats)), None):
+        raise Error(f"{mix.name} is a mix, and this command compares single formats, such as {mix.format.name}")
     model, asked = read_gguf(arguments.model), list(dict.fromkeys(map(load_format, arguments.formats)))
     _check(model, arguments)
     layers = _layers(model)

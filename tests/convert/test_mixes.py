@@ -87,6 +87,7 @@ def test_a_mix_is_refused_where_one_format_is_needed(run, capsys):
     command = "quantize", "in.gguf", "out.gguf", "--format"
     assert "leave --pure out, or give --format IQ2_S" in run(*command, "IQ2_M", "--pure", status=1)
     assert "did you mean Q4_K_M" in run(*command, "q4_km", status=1)
+    assert "compares single formats, such as Q4_K" in run("compare", "in.gguf", "Q4_K_M", status=1)
     with pytest.raises(SystemExit):
         run(*command, "Q4_K", "--tensor", "output=Q5_K_M")
     assert "Q5_K_M is a mix for a whole model" in capsys.readouterr().err
