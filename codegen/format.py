@@ -17,7 +17,7 @@ from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.reader import read_spec
 from qgen.codegen.language.spec import Source, Spec
 from qgen.codegen.language.syntax import parse
-from qgen.codegen.quantizer import chunks
+from qgen.codegen.quantizer import chunks, feedback
 from qgen.codegen.text import decoded, naming
 
 BUILT_IN = Path(str(files("qgen") / "formats"))
@@ -34,12 +34,18 @@ class Format(Spec):
         """Whether only names of formats, ids, comments, spacing or the spelling of a layout tell the two apart."""
         return self is other or _meaning(self) == _meaning(other)
 
-    def quantize(self, weights: Any, importance: Any = None) -> Any:
+    def quantize(self, weights: Any, importance: Any = None, *, moments: Any = None) -> Any:
         """Packs weights [..., rows, columns], as near as it can. A CuPy array is quantized on its GPU, into another.
 
         `importance` multiplies each squared error: one value for each column, or any shape that broadcasts.
+        `moments` is the mean of x x^T over the layer's inputs, [columns, columns] or one for each matrix. With it,
+        the columns take up each other's rounding errors.
         """
-        return chunks.quantize(self, weights, importance)
+        if moments is None:
+            return chunks.quantize(self, weights, importance)
+        if importance is not None:
+            raise Error("give the importance or the moments, not both: the moments' diagonal is the importance")
+        return feedback.quantize(self, weights, moments)
 
     def dequantize(self, packed: Array) -> Array:
         """The weights, float32 [..., rows, columns]."""

@@ -60,9 +60,9 @@ def dequantize(spec: Spec, packed: Array) -> Array:
     for start in range(0, len(rows), step):
         raws, out = unpack(spec, rows[start : start + step]), weights[start : start + step]
         with np.errstate(all="ignore"):  # a stored scale may be huge or not finite
-            np.multiply(_per_weight(spec, spec.scale, raws, columns), levels(spec, raws, columns), out=out)
+            np.multiply(per_weight(spec, spec.scale, raws, columns), levels(spec, raws, columns), out=out)
             if spec.offset:  # adding an absent offset would lose -0
-                out += _per_weight(spec, spec.offset, raws, columns)
+                out += per_weight(spec, spec.offset, raws, columns)
     return weights.reshape(*packed.shape[:-1], columns)
 
 
@@ -91,7 +91,7 @@ def _negated(signs: Signs, raws: Mapping[str, Array]) -> Array:
     return bits.reshape(len(raw), -1)
 
 
-def _per_weight(spec: Spec, expr: Expr, raws: Mapping[str, Array], columns: int) -> Array:
+def per_weight(spec: Spec, expr: Expr, raws: Mapping[str, Array], columns: int) -> Array:
     fields = spec.fields_of(expr)
     groups = math.lcm(*(field.values_in(columns) for field in fields))
     values = {field.name: _spread(field.value(raws[field.name]), groups) for field in fields}

@@ -18,11 +18,8 @@ _LEAST_IMPORTANCE = 1e-6  # of a group's largest, so that no weight is free to g
 
 
 def quantize(spec: Spec, values: Array, importance: Array | None = None) -> Array:
-    xp = module_of(values)
-    values = _numbers(xp, values, "weights")
-    if values.ndim == 0:
-        raise Error("weights are an array [..., rows, columns], not a single number")
-    columns, leading = values.shape[-1], values.shape[:-1]
+    values = checked_weights(values)
+    xp, columns, leading = module_of(values), values.shape[-1], values.shape[:-1]
     packed: Array = xp.empty((math.prod(leading), spec.row_bytes(columns)), np.uint8)
     importance = _checked_importance(xp, importance, values.shape)
     step = max(1, _chunk_weights(xp, spec) // columns)
@@ -43,7 +40,14 @@ def _chunk_weights(xp: Module, spec: Spec) -> int:
     return 1 << 24 if xp is not np else 1 << 19 if spec.codebook.levels.shape[1] > 1024 else 1 << 17
 
 
-def _numbers(xp: Module, given: object, what: str) -> Array:
+def checked_weights(given: Array) -> Array:
+    values = checked_numbers(module_of(given), given, "weights")
+    if values.ndim == 0:
+        raise Error("weights are an array [..., rows, columns], not a single number")
+    return values
+
+
+def checked_numbers(xp: Module, given: object, what: str) -> Array:
     try:
         array: Array = xp.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -54,7 +58,7 @@ def _numbers(xp: Module, given: object, what: str) -> Array:
 
 
 def _checked_importance(xp: Module, importance: Array | None, shape: tuple[int, ...]) -> Array:
-    importance = xp.ones(1, np.float32) if importance is None else _numbers(xp, importance, "importance")
+    importance = xp.ones(1, np.float32) if importance is None else checked_numbers(xp, importance, "importance")
     try:
         spread: Array = xp.broadcast_to(importance, shape)
     except ValueError:

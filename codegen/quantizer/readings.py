@@ -40,9 +40,9 @@ def readings(spec: Spec, span: int) -> list[Reading]:
     """The readings that together cover a spec with all its fields."""
     if _variants_follow_groups(spec, span):
         return [Reading(spec, {})]
-    lifted = _lifted(spec)
-    found = [] if lifted is None else _with_each_variant(lifted, span)
-    if lifted is None or len(spec.codebook.levels) <= _FEW_VARIANTS:
+    moved = lifted(spec)
+    found = [] if moved is None else _with_each_variant(moved, span)
+    if moved is None or len(spec.codebook.levels) <= _FEW_VARIANTS:
         found += _with_each_variant(spec, span)
     return found
 
@@ -119,7 +119,8 @@ def _variants_follow_groups(spec: Spec, span: int) -> bool:
     return bool(are_alike and are_fine and len(book.levels) <= MOST_VARIANTS and not _shares_a_variant_field(spec))
 
 
-def _lifted(spec: Spec) -> Spec | None:
+@lru_cache(maxsize=64)
+def lifted(spec: Spec) -> Spec | None:
     """The spec with what multiplies or shifts all levels moved to the scale and offset, as the `z` of `code - z`."""
     gain, core, shift = split_level(spec.level, _code_names(spec))
     moved = spec.fields_of(gain, shift)
