@@ -11,8 +11,8 @@ from qgen.codegen.language.expressions import Array
 from qgen.codegen.quantizer.groups import units_of
 
 # Damping adds to the diagonal, which stands for inputs that the moments have not seen.
-_OWN_DAMPING = 0.05  # of each column's own moment; a share of the mean would drown the small ones beside outliers
-_COMMON_DAMPING = 0.01  # of the median
+_OWN_DAMPING = 0.15  # of each column's own moment; a share of the mean would drown the small ones beside outliers
+_COMMON_DAMPING = 0.1  # of the median
 _LEAST_DAMPING = 1e-12  # of the largest, which keeps the gains within float32
 
 
