@@ -55,6 +55,8 @@ class Rotation:
 class Workload:
     """The products of one timed graph, all with the same number of tokens. Each has its own input, ids and output."""
 
+    _slack = FEW_TOKENS_SLACK
+
     def __init__(self, rotation: Rotation, tokens: int) -> None:
         self._rotation, self._device, weights = rotation, rotation.device, rotation.weights
         self._tokens, self._products = tokens, 8 if tokens >= 128 else max(len(rotation.copies), 32)
@@ -75,7 +77,7 @@ class Workload:
 
     def time(self, plan: Plan, rounds: int = ROUNDS) -> float:
         """Microseconds for one product. A wrong result is an `Error`."""
-        pool, ids, copies = self._rotation.pool, self._ids[0], self._rotation.copies
+        pool, ids = self._rotation.pool, self._ids[0]
         layouts = {"x": Layout.contiguous((self._tokens, 1, pool.shape[1]), pool.dtype.name)}
         if self._rotation.experts:
             layouts["ids"] = Layout.contiguous(ids.shape, "int32")
@@ -84,7 +86,8 @@ class Workload:
         def launch(n: int, stream: int) -> None:
             x, y = self._x.pointer + n * self._tokens * pool.strides[0], self._y.pointer + n * self._result.nbytes
             operands = (x, self._ids_buffer.pointer + n * ids.nbytes)[: len(layouts)]
-            launcher([copies[n % len(copies)].matrix], copies[0].matrix, [*operands, y], stream, kind_of(pool))
+            weights, gate = self._matrices(n)
+            launcher([weights.matrix], gate.matrix, [*operands, y], stream, kind_of(pool))
 
         return self._time(launch, rounds, lambda: self._check(plan))
 
@@ -113,11 +116,16 @@ class Workload:
     def _last_result(self) -> int:
         return self._y.pointer + (self._products - 1) * self._result.nbytes
 
+    def _matrices(self, n: int) -> tuple[Weights, Weights]:
+        """The weights of product n, and its gate, which only a gated plan reads."""
+        copies = self._rotation.copies
+        return copies[n % len(copies)], copies[0]
+
     def _check(self, plan: Plan) -> None:
         self._device.download(self._last_result, self._result)
         tokens = ((self._products - 1) * self._tokens + np.arange(self._tokens)) % _POOL
         exact = self._rotation.exact[self._ids[-1], tokens[:, None]]
-        require_close(self._result[..., self._rotation.checked_rows], exact, plan, FEW_TOKENS_SLACK)
+        require_close(self._result[..., self._rotation.checked_rows], exact, plan, self._slack)
 
     def _repeated(self, pool: Array, count: int) -> Buffer:
         """A buffer of at least `count` tokens, in which those of the pool repeat."""

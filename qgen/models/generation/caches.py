@@ -10,8 +10,16 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from qgen.codegen.step_arguments import TILE_PLACES
 
-def is_plain(cache: Any) -> bool:
+
+def is_plain_call(model: Any, config: Any, inputs: dict[str, Any]) -> bool:
+    """Whether a call of `generate` needs only logits and an ordinary cache, as the fused step and graph replay do."""
+    wants_more = config.output_attentions or config.output_hidden_states or config.is_assistant or model.training
+    return not wants_more and bool(inputs.get("use_cache")) and _is_plain(inputs.get("cache"))
+
+
+def _is_plain(cache: Any) -> bool:
     kinds = (DynamicLayer, DynamicSlidingWindowLayer)
     return type(cache) is DynamicCache and not cache.offloading and all(type(layer) in kinds for layer in cache.layers)
 
@@ -27,7 +35,7 @@ def take_from(cache: Any, mask: Tensor, tiles: Tensor) -> None:
         values = torch.stack([stored[sequence, :, slots[which] - dropped] for stored in (layer.keys, layer.values)], 2)
         padded = torch.nn.functional.pad(values, (0, tiles.shape[5] * 8 - values.shape[-1]))
         eights = torch.unflatten(padded, -1, (-1, 8))
-        tiles[sequence, number, :, position // 16, :, :, position % 16] = eights.to(tiles.dtype)
+        tiles[sequence, number, :, position // TILE_PLACES, :, :, position % TILE_PLACES] = eights.to(tiles.dtype)
 
 
 def give_to(cache: Any, mask: Tensor, tiles: Tensor, head_size: int, dtype: torch.dtype) -> None:
@@ -35,5 +43,7 @@ def give_to(cache: Any, mask: Tensor, tiles: Tensor, head_size: int, dtype: torc
     positions = (mask.cumsum(1) - 1).clamp_min(0)[:, cache.get_seq_length() :].to(tiles.device)
     sequences = torch.arange(len(mask), device=tiles.device)[:, None]
     for number in range(tiles.shape[1]):
-        values = tiles[sequences, number, :, positions // 16, :, :, positions % 16].flatten(-2)[..., :head_size]
+        values = tiles[sequences, number, :, positions // TILE_PLACES, :, :, positions % TILE_PLACES].flatten(-2)[
+            ..., :head_size
+        ]
         cache.update(*values.to(dtype).permute(3, 0, 2, 1, 4), number)

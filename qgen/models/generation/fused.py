@@ -35,9 +35,8 @@ def request_for(
 ) -> "Request | None":
     """None unless the fused step gives what transformers' loop would."""
     config, cache = generation_config, inputs.get("cache")
-    wants_more = config.output_attentions or config.output_hidden_states or config.is_assistant or synced_gpus
     has_more = any(value is not None for name, value in inputs.items() if name not in _KNOWN_INPUTS)
-    if wants_more or has_more or model.training or not inputs.get("use_cache") or not caches.is_plain(cache):
+    if synced_gpus or has_more or not caches.is_plain_call(model, config, inputs):
         return None
     if not isinstance(engine := engine_of(model), Engine) or not input_ids.numel() or not stopping_criteria.max_length:
         return None

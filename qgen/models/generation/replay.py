@@ -39,12 +39,10 @@ def decode(loop: Method, model: Any, input_ids: Tensor, **settings: Any) -> Any:
 
 def _can_replay(model: Any, settings: dict[str, Any]) -> bool:
     """transformers says which of its models never wait for the GPU. A replay would skip hooks."""
-    config = settings["generation_config"]
-    wants_more = config.output_attentions or config.output_hidden_states or config.is_assistant
     is_static = model._can_compile_fullgraph and model.config._attn_implementation in ("sdpa", "eager")
     is_static = is_static and not getattr(model.config, "alibi", False)  # Falcon sizes those biases by the mask
-    has_cache = bool(settings.get("use_cache")) and caches.is_plain(settings.get("cache"))
-    return is_static and has_cache and not wants_more and not model.training and not Watch(model).has_hooks(model)
+    is_plain = caches.is_plain_call(model, settings["generation_config"], settings)
+    return is_static and is_plain and not Watch(model).has_hooks(model)
 
 
 class _Cudnn:

@@ -11,6 +11,7 @@ from transformers.activations import SiLUActivation
 from qgen.codegen.targets.cuda.step_kernels import MAX_VOCABULARY
 from qgen.models.architectures import BY_MODEL_TYPE
 from qgen.models.generation.places import Nowhere, Unfit
+from qgen.runtime.arrays import type_name
 from qgen.runtime.cuda.step import transformer as step
 from qgen.runtime.signatures import MAX_EXPERTS
 from qgen.torch.dense_output import DenseOutputLayer
@@ -57,7 +58,7 @@ class Structure:
             turn_factor=float(rotary.attention_scaling),
             score_scale=self._scale,
             eps=self._eps,
-            dtype=str(self._dtype).removeprefix("torch."),
+            dtype=type_name(self._dtype),
         )
         if attention.head_dim > step.MAX_HEAD_SIZE or self.transformer.vocabulary > MAX_VOCABULARY:
             raise Unfit("its heads or its vocabulary are too large")

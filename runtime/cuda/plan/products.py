@@ -1,7 +1,7 @@
 """Tunes a product that is launched by itself, outside the fused step."""
 
 from qgen.runtime.cuda.backend import CudaBackend
-from qgen.runtime.cuda.plan.tune import NOISE, SPANS, Result, best_of, best_variants, candidates
+from qgen.runtime.cuda.plan.tune import Result, best_variants
 from qgen.runtime.problem import Problem
 from qgen.runtime.verify.bench import Rotation, synthetic_weights
 from qgen.runtime.verify.gated import GatedRotation, GatedWorkload
@@ -12,7 +12,4 @@ def tune_product(device: CudaBackend, problem: Problem) -> dict[range, Result]:
     packed = synthetic_weights(problem.format, problem.rows, problem.columns)
     if not problem.gated:
         return best_variants(device.gpu, Rotation(problem.format, packed, device))
-    rotation = GatedRotation(problem.format, packed, device)
-    options = {span: candidates(device.gpu, rotation.problem(span[-1])) for span in SPANS}
-    device.compile(plan for plans in options.values() for plan in plans.values())
-    return {span: best_of(plans, GatedWorkload(rotation, span[-1]).time, NOISE) for span, plans in options.items()}
+    return best_variants(device.gpu, GatedRotation(problem.format, packed, device), GatedWorkload)

@@ -17,7 +17,7 @@ SPANS = tuple(
     range(first, last + 1)
     for first, last in ((1, 1), (2, 2), (3, 4), (5, 8), (9, 16), (17, 32), (49, 64), (97, 128), (385, 512))
 )
-NOISE = 0.015
+_NOISE = 0.015
 
 
 def mmvq_variants(gpu: Gpu, tokens: int) -> Iterator[Mmvq]:
@@ -86,10 +86,10 @@ class Result(NamedTuple):
     gain: float  # the share of the rules' time that it saves
 
 
-def best_variants(gpu: Gpu, rotation: Rotation) -> dict[range, Result]:
+def best_variants(gpu: Gpu, rotation: Rotation, workload: type[Workload] = Workload) -> dict[range, Result]:
     plans = {span: candidates(gpu, rotation.problem(span[-1])) for span in SPANS}
     rotation.device.compile(plan for group in plans.values() for plan in group.values())
-    return {span: best_of(plans[span], Workload(rotation, span[-1]).time, NOISE) for span in SPANS}
+    return {span: best_of(plans[span], workload(rotation, span[-1]).time, _NOISE) for span in SPANS}
 
 
 def best_of(plans: dict[Variant | None, Plan], time: Callable[[Plan, int], float], noise: float) -> Result:

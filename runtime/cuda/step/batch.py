@@ -14,7 +14,7 @@ from qgen.codegen.language.expressions import Array as HostArray
 from qgen.codegen.step_arguments import CHOICE, CHOSEN_STEPS, SAMPLING, SEQUENCE
 from qgen.codegen.targets.cuda import step_kernels
 from qgen.runtime.cuda.gpus import Gpu
-from qgen.runtime.cuda.plan.attention import Heads, StepAttention, step_attention
+from qgen.runtime.cuda.plan.attention import StepAttention, step_attention
 from qgen.runtime.cuda.plan.launches import Launch
 from qgen.runtime.cuda.step.cache import Cache
 from qgen.runtime.cuda.step.calls import Call, Other, Runner
@@ -80,8 +80,7 @@ def ending(step: Step, memory: Memory, chosen: int, *, is_greedy: bool) -> Itera
 
 
 def step_of(gpu: Gpu, model: Transformer, memory: Memory, sequences: int, length: int) -> Step:
-    heads = Heads(model.heads, model.key_heads, model.head_size)
-    return Step(gpu, model, memory, sequences, step_attention(gpu, heads, sequences, length))
+    return Step(gpu, model, memory, sequences, step_attention(gpu, model.attention_heads, sequences, length))
 
 
 class Batch:
@@ -96,7 +95,6 @@ class Batch:
         self.cache, self.memory = Cache(self.device, model, size, allocate), Buffers(allocate)
         self.lengths, self.stream, self._is_greedy, self._written = [0] * size, 0, True, 0
         self._chosen = self.device.allocate_on_host(4 * size * CHOSEN_STEPS)
-        self._heads = Heads(model.heads, model.key_heads, model.head_size)
         self._pending: deque[tuple[int, Callable[[], None]]] = deque()
         self._graphs: dict[tuple[StepAttention, bool, bool], Callable[[int], None]] = {}
         self.memory("sequences", size * SEQUENCE.size)
@@ -212,7 +210,7 @@ class Batch:
     def _replay(self, *, is_whole: bool) -> None:
         if len(self._pending) == CHOSEN_STEPS:
             raise Error(f"the device keeps only {CHOSEN_STEPS} choices that have not been taken")
-        attention = step_attention(self.device.gpu, self._heads, self.size, max(self.lengths) + 1)
+        attention = step_attention(self.device.gpu, self.model.attention_heads, self.size, max(self.lengths) + 1)
         if (key := (attention, self._is_greedy, is_whole)) not in self._graphs:
             step = Step(self.device.gpu, self.model, self.memory, self.size, attention)
             calls = list(step.calls() if is_whole else step.layer(len(self.model.layers) - 1))

@@ -19,7 +19,7 @@ from qgen.codegen.step_arguments import ATTENTION, DENSE, PIECE, TILE_PLACES, WE
 from qgen.codegen.targets.cuda import step_kernels
 from qgen.runtime.arrays import Layout
 from qgen.runtime.cuda.gpus import Gpu
-from qgen.runtime.cuda.plan.attention import Heads, StepAttention, prompt_attention
+from qgen.runtime.cuda.plan.attention import StepAttention, prompt_attention
 from qgen.runtime.cuda.plan.dense import dense_launch
 from qgen.runtime.cuda.plan.launches import Launch
 from qgen.runtime.cuda.plan.rules import plan_for
@@ -41,7 +41,7 @@ class Pass(ABC):
 
     def __init__(self, gpu: Gpu, model: Transformer, memory: Memory, tokens: int, dtype: str) -> None:
         self.gpu, self.model, self.tokens, self._memory, self._dtype = gpu, model, tokens, memory, dtype
-        self.heads = Heads(model.heads, model.key_heads, model.head_size)
+        self.heads = model.attention_heads
         self.h = self._array("h", "float32", model.width)
         self._qkv = self._array("qkv", dtype, (model.heads + 2 * model.key_heads) * model.head_size)
         self._attended = self._array("attended", dtype, model.heads * model.head_size)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from qgen.codegen.format import Format
 from qgen.runtime.arrays import Layout
+from qgen.runtime.cuda.plan.attention import Heads
 from qgen.runtime.problem import round_up
 
 MAX_HEAD_SIZE = 256
@@ -91,6 +92,10 @@ class Transformer:
     @property
     def vocabulary(self) -> int:
         return (self.output.shape if isinstance(self.output, Tiles) else self.output.layout.shape)[0]
+
+    @property
+    def attention_heads(self) -> Heads:
+        return Heads(self.heads, self.key_heads, self.head_size)
 
     @property
     def logits_stride(self) -> int:
