@@ -149,7 +149,7 @@ def test_mutated_gguf_files(tmp_path):
     assert 50 < opened < 1450
 
 
-def test_ten_times_the_tensors_take_ten_times_the_work_and_memory(tmp_path):
+def test_work_and_memory_grow_in_proportion_to_the_tensors(tmp_path):
     costs = []
     for count in (1000, 10000):
         entries = [Entry(f"blk.{n}.weight", (1, 32), 2, 18) for n in range(count)]
@@ -162,4 +162,6 @@ def test_ten_times_the_tensors_take_ten_times_the_work_and_memory(tmp_path):
         sys.setprofile(None)
         costs.append(np.array([calls[0], tracemalloc.get_traced_memory()[1]]))
         tracemalloc.stop()
-    assert (costs[1] < 11 * costs[0]).all()
+    more_calls, more_memory = costs[1] / costs[0]
+    assert more_calls < 11
+    assert more_memory < 20  # Python's tables grow by doubling, and its free lists hide some of a small run's objects
