@@ -17,7 +17,6 @@ from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.reader import read_spec
 from qgen.codegen.language.spec import Source, Spec
 from qgen.codegen.language.syntax import parse
-from qgen.codegen.quantizer import chunks, feedback
 from qgen.codegen.text import decoded, naming
 
 BUILT_IN = Path(str(files("qgen") / "formats"))
@@ -41,6 +40,8 @@ class Format(Spec):
         `moments` is the mean of x x^T over the layer's inputs, [columns, columns] or one for each matrix. With it,
         the columns take up each other's rounding errors.
         """
+        from qgen.codegen.quantizer import chunks, feedback  # which load Numba
+
         if moments is None:
             return chunks.quantize(self, weights, importance)
         if importance is not None:

@@ -13,7 +13,7 @@ import os, signal, sys
 for module, names in ((os, "sched_getaffinity fork"), (signal, "SIGHUP SIGKILL SIGPIPE")):
     for name in names.split():
         delattr(module, name)
-sys.modules.update(dict.fromkeys(["fcntl", "resource", "cuda", "pycuda", "cupy", "torch"]))
+sys.modules.update(dict.fromkeys(["fcntl", "resource", "cuda", "pycuda", "cupy", "torch", "numba"]))
 import qgen.cli
 qgen.cli.main(["--help"])
 """

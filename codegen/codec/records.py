@@ -1,6 +1,10 @@
 """Moves raw field values in and out of stored records: blocks, or row headers."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,43 +14,70 @@ from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.storage import Storage
 
 _POWERS_OF_THREE = 3 ** np.arange(TRITS_PER_BYTE)
+_DIGITS = trit_in(np.arange(256)[:, None], _POWERS_OF_THREE).astype(np.uint8)  # of each base-3 byte
+
+
+class _Run(NamedTuple):
+    """Bits of a field that lie side by side within one byte, in every one of its values."""
+
+    low: int  # its lowest bit in a value
+    mask: int
+    bytes: Array  # for each value, its byte
+    shifts: Array  # and its lowest bit there
+    window: slice  # of the record, with all those bytes
+    piece: int  # so many neighbouring values always come from neighbouring bytes, and are copied together
+    pieces: Array  # the place of each in the window
 
 
 def gather(storage: Storage, records: Array) -> dict[str, Array]:
     """Reads each field's raw values, unsigned [records, values], from records that are uint8 [records, size]."""
-    expanded = _expand(storage, records)
-    raws = {}
-    for name, positions in storage.positions.items():
-        dtype = np.min_scalar_type((1 << positions.shape[1]) - 1)
-        raws[name] = np.zeros((len(records), len(positions)), dtype)
-        for low, mask, byte, shift in _runs(positions):
-            raws[name] |= (expanded.take(byte, axis=1) >> shift & mask).astype(dtype, copy=False) << low
+    expanded, raws = _expand(storage, records), dict[str, Array]()
+    for name, runs in _runs(storage).items():
+        dtype = np.min_scalar_type((1 << storage.positions[name].shape[1]) - 1)
+        for run in runs:
+            window = expanded[:, run.window]
+            window = window.reshape(len(records), window.shape[1] // run.piece, run.piece)
+            bits = window.take(run.pieces, axis=1).reshape(len(records), len(run.bytes))
+            if run.mask < 255:
+                bits >>= run.shifts
+                bits &= run.mask
+            bits = bits.astype(dtype, copy=False)
+            raws[name] = raws[name] | bits * dtype.type(1 << run.low) if run.low else bits
     return raws
 
 
 def scatter(storage: Storage, raws: Mapping[str, Array], count: int) -> Array:
     """The inverse of `gather`. Bits that no field claims are zero, and a Gray-coded word's parity is made even."""
     xp = module_of(next(iter(raws.values())))
-    bits = xp.zeros((8 * storage.expanded_size, count), np.uint8)
-    for name, positions in storage.positions.items():
-        raw = raws[name].T.astype(np.min_scalar_type((1 << positions.shape[1]) - 1), order="C")
-        for bit in range(positions.shape[1]):
-            bits[xp.asarray(positions[:, bit])] = (raw >> bit & 1).astype(np.uint8)
-    expanded = bits[::8].copy()
-    for bit in range(1, 8):
-        expanded |= bits[bit::8] << bit
+    expanded = xp.zeros((storage.expanded_size, count), np.uint8)
+    for name, runs in _runs(storage).items():
+        raw = raws[name].T.astype(np.min_scalar_type((1 << storage.positions[name].shape[1]) - 1), order="C")
+        for run in runs:
+            bits = (raw >> run.low & run.mask).astype(np.uint8, copy=False)
+            for shift in np.unique(run.shifts).tolist():  # no two values with one shift share a byte
+                values = np.flatnonzero(run.shifts == shift)
+                expanded[xp.asarray(run.bytes[values])] |= bits[xp.asarray(values)] * np.uint8(1 << shift)
     return _contract(storage, expanded.T)
 
 
-def _runs(positions: Array) -> Iterator[tuple[int, int, Array, Array]]:
-    """Cuts a field's bits into runs that lie side by side within one byte, in every one of its values.
+@lru_cache(maxsize=128)
+def _runs(storage: Storage) -> dict[str, list[_Run]]:
+    """Each field's bits, cut into runs, the lowest first."""
+    found = {}
+    for name, positions in storage.positions.items():
+        breaks = ((np.diff(positions) != 1) | (positions[:, 1:] % 8 == 0)).any(axis=0)
+        edges = [0, *(np.flatnonzero(breaks) + 1).tolist(), positions.shape[1]]
+        found[name] = [_run(low, high, positions[:, low]) for low, high in pairwise(edges)]
+    return found
 
-    Each run comes as its lowest bit in the value, its mask, and for each value its byte and its shift there.
-    """
-    breaks = ((np.diff(positions) != 1) | (positions[:, 1:] % 8 == 0)).any(axis=0)
-    starts = [0, *(np.flatnonzero(breaks) + 1).tolist()]
-    for low, high in zip(starts, [*starts[1:], positions.shape[1]], strict=True):
-        yield low, (1 << (high - low)) - 1, positions[:, low] // 8, (positions[:, low] % 8).astype(np.uint8)
+
+def _run(low: int, high: int, positions: Array) -> _Run:
+    where, first = positions // 8, int(positions.min()) // 8
+    places = where - first
+    jumps = np.flatnonzero(np.diff(places, prepend=-2) != 1)
+    piece = math.gcd(len(places), *jumps.tolist(), *places[jumps].tolist())
+    window, shifts = slice(first, int(where.max()) + 1), (positions % 8).astype(np.uint8)
+    return _Run(low, (1 << (high - low)) - 1, where, shifts, window, piece, places[::piece] // piece)
 
 
 def _gray_bytes(storage: Storage) -> list[int]:
@@ -58,7 +89,7 @@ def _expand(storage: Storage, records: Array) -> Array:
     if storage.expanded_size == storage.size:
         return records
     words = gray_decoded(records.take(_gray_bytes(storage), axis=1).view("<u2"))
-    digits = trit_in(records.take(storage.trit_bytes, axis=1)[..., None], _POWERS_OF_THREE).astype(np.uint8)
+    digits = _DIGITS.take(records.take(storage.trit_bytes, axis=1), axis=0)
     digits = digits.reshape(len(records), TRITS_PER_BYTE * len(storage.trit_bytes))
     return np.concatenate([records, words.view(np.uint8), digits], axis=1)
 

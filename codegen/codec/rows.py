@@ -1,17 +1,19 @@
 """Packed rows to fields and weights, and fields back to packed rows."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from qgen.codegen.codec.records import gather, scatter
 from qgen.codegen.errors import Error
+from qgen.codegen.language.codebook import Codebook
 from qgen.codegen.language.expressions import Array, Expr
-from qgen.codegen.language.fields import Field
+from qgen.codegen.language.fields import Field, total_bits
 from qgen.codegen.language.spec import Signs, Spec
 
-_CHUNK_WEIGHTS = 1 << 20
+_CHUNK_WEIGHTS = 1 << 18
 
 
 def columns_of(spec: Spec, packed: Array) -> int:
@@ -59,18 +61,23 @@ def dequantize(spec: Spec, packed: Array) -> Array:
     step = max(1, _CHUNK_WEIGHTS // columns)
     for start in range(0, len(rows), step):
         raws, out = unpack(spec, rows[start : start + step]), weights[start : start + step]
+        out[...] = levels(spec, raws, columns)
         with np.errstate(all="ignore"):  # a stored scale may be huge or not finite
-            np.multiply(per_weight(spec, spec.scale, raws, columns), levels(spec, raws, columns), out=out)
-            if spec.offset:  # adding an absent offset would lose -0
-                out += per_weight(spec, spec.offset, raws, columns)
+            for operation, expr in ((np.multiply, spec.scale), (np.add, spec.offset)):
+                if expr:  # adding an absent offset would lose -0
+                    numbers = _shared_values(spec, expr, raws, columns)
+                    groups = out.reshape(len(out), numbers.shape[-1], -1)
+                    operation(groups, numbers[..., None], out=groups)
     return weights.reshape(*packed.shape[:-1], columns)
 
 
-def join(fields: Iterable[Field], raws: Mapping[str, Array], length: int) -> Array:
+def join(fields: Sequence[Field], raws: Mapping[str, Array], length: int) -> Array:
     """The fields' raw bits side by side, the first lowest, with `length` values a row."""
-    joined, low = np.zeros((), np.int32), 0
+    dtype = np.min_scalar_type((1 << total_bits(fields)) - 1)
+    joined, low = np.zeros((), dtype), 0
     for field in fields:
-        joined = joined | _spread(raws[field.name], length).astype(np.int32) << low
+        raw = raws[field.name].astype(dtype, copy=False)
+        joined = joined | _spread(raw * dtype.type(1 << low), length) if low else _spread(raw, length)
         low += field.bits
     return joined
 
@@ -79,23 +86,44 @@ def levels(spec: Spec, raws: Mapping[str, Array], columns: int) -> Array:
     """Each weight's level with its sign applied, as int8 [rows, columns]."""
     book = spec.codebook
     entries = join(book.code_fields + book.variant_fields, raws, columns // book.width)
-    values = book.levels.reshape(-1, book.width).take(entries, axis=0).reshape(-1, columns)
-    return np.where(_negated(spec.signs, raws), -values, values) if spec.signs else values
+    if book.width > 1 or entries.dtype != np.uint8:
+        values = book.levels.reshape(-1, book.width).take(entries, axis=0)
+    elif (shift := _shift_of_levels(book)) is not None:
+        values = entries.view(np.int8) + shift
+    else:  # several times as fast as `take`
+        values = np.frombuffer(entries.tobytes().translate(book.levels.tobytes().ljust(256)), np.int8)
+    values = values.reshape(-1, columns)
+    return values * _signs(spec.signs, raws) if spec.signs else values
 
 
-def _negated(signs: Signs, raws: Mapping[str, Array]) -> Array:
+@lru_cache(maxsize=128)
+def _shift_of_levels(book: Codebook) -> np.int8 | None:
+    """What each level is greater by than the raw bits that choose it, if that is the same for all."""
+    shifts = np.unique(book.levels.ravel() - np.arange(book.levels.size).astype(np.int8))
+    return shifts[0] if len(shifts) == 1 else None
+
+
+def _signs(signs: Signs, raws: Mapping[str, Array]) -> Array:
+    """1 or -1 for each weight, as int8."""
     raw = raws[signs.field.name]
     if signs.parity:
         raw = raw | (np.bitwise_count(raw) & 1).astype(raw.dtype) << signs.field.bits
-    bits: Array = raw[..., None] >> np.arange(signs.field.bits + signs.parity, dtype=raw.dtype) & 1
-    return bits.reshape(len(raw), -1)
+    if (count := signs.field.bits + signs.parity) > 1:
+        bits = np.unpackbits(raw.view(np.uint8), bitorder="little").reshape(-1, 8 * raw.itemsize)
+        raw = bits[:, :count].reshape(len(raw), -1)
+    return 1 - 2 * raw.view(np.int8)
 
 
 def per_weight(spec: Spec, expr: Expr, raws: Mapping[str, Array], columns: int) -> Array:
+    return _spread(_shared_values(spec, expr, raws, columns), columns)
+
+
+def _shared_values(spec: Spec, expr: Expr, raws: Mapping[str, Array], columns: int) -> Array:
+    """The expression's value, once for each run of weights that shares it."""
     fields = spec.fields_of(expr)
     groups = math.lcm(*(field.values_in(columns) for field in fields))
     values = {field.name: _spread(field.value(raws[field.name]), groups) for field in fields}
-    return _spread(np.atleast_1d(spec.evaluate(expr, values)).astype(np.float32), columns)
+    return np.atleast_1d(spec.evaluate(expr, values)).astype(np.float32, copy=False)
 
 
 def _spread(values: Array, length: int) -> Array:

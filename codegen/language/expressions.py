@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +45,11 @@ class Expr:
 
     def names(self) -> set[str]:
         """The fields or variables that it reads."""
-        return {node.name for node in self.walk() if node.op == "name"}
+        return set(self._names)
+
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        return frozenset(node.name for node in self.walk() if node.op == "name")
 
     def __str__(self) -> str:
         if self.op in ("number", "name"):

@@ -26,7 +26,7 @@ def divide(dividend: Array | np.float32, divisor: Array) -> Array:
 
 def spread(array: Array, run: int) -> Array:
     """Each number repeated for all groups of its run."""
-    return array if run == 1 else array.repeat(run)
+    return array if run == 1 else array.repeat(run, axis=-1)
 
 
 def run_sums(array: Array, run: int) -> Array:

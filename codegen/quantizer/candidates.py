@@ -139,7 +139,7 @@ def _outcome(spec: Spec, reading: Reading, plan: Plan, values: Array, importance
     is_open = (errors > settled * wished_errors) & plan.has_other_starts
     if plan.rounder.is_grid and plan.is_regular and not plan.offset:
         # Plain rounding costs a grid a whole search, and its larger scales gain only by clipping less.
-        clipping = run_sums(search.groups.clipping_errors(*search.store.scale_and_offset(state)), per_span)
+        clipping = run_sums(search.groups.clipping_errors(search.store.scale_and_offset(state)[0]), per_span)
         plain_errors, plain_may_win = errors, clipping > _CLIPPED * errors
     else:
         plain_errors = search.plain().errors

@@ -21,23 +21,24 @@ def quantize(spec: Spec, values: Array, importance: Array | None = None) -> Arra
     values = checked_weights(values)
     xp, columns, leading = module_of(values), values.shape[-1], values.shape[:-1]
     packed: Array = xp.empty((math.prod(leading), spec.row_bytes(columns)), np.uint8)
-    importance = _checked_importance(xp, importance, values.shape)
+    importance, sources = _checked_importance(xp, importance, values.shape)
     step = max(1, _chunk_weights(xp, spec) // columns)
     for start in range(0, len(packed), step):
         rows = xp.arange(start, min(start + step, len(packed)))
         where = xp.unravel_index(rows, leading) if leading else (None,)  # copies no more than these rows
         with np.errstate(all="ignore"), one_blas_thread():
-            chunk = values[where].astype(np.float32)
+            chunk = values[where].astype(np.float32, copy=False)
             if not xp.isfinite(chunk).all():
                 raise Error("the weights hold a NaN, an infinity, or a number beyond float32")
-            raws = best_fields(spec, chunk, _normalized(spec, importance[where]))
+            used, places = xp.unique(sources[where], return_inverse=True)
+            raws = best_fields(spec, chunk, _normalized(spec, importance[used])[places])
             packed[start : start + step] = pack_nearest(spec, raws)
     return packed.reshape(*leading, packed.shape[1])
 
 
 def _chunk_weights(xp: Module, spec: Spec) -> int:
     """How many weights to search at once. On a CPU they fit its cache, unless a large grid needs many per bucket."""
-    return 1 << 24 if xp is not np else 1 << 19 if spec.codebook.levels.shape[1] > 1024 else 1 << 17
+    return 1 << 18 if xp is np else 1 << 24
 
 
 def checked_weights(given: Array) -> Array:
@@ -57,16 +58,19 @@ def checked_numbers(xp: Module, given: object, what: str) -> Array:
     return array
 
 
-def _checked_importance(xp: Module, importance: Array | None, shape: tuple[int, ...]) -> Array:
+def _checked_importance(xp: Module, importance: Array | None, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """The distinct rows of importance, and for each row of weights the number of its own."""
     importance = xp.ones(1, np.float32) if importance is None else checked_numbers(xp, importance, "importance")
     try:
-        spread: Array = xp.broadcast_to(importance, shape)
+        xp.broadcast_to(importance, shape)
     except ValueError:
         wanted = f"one value for each of {shape[-1]} columns, or a shape that broadcasts to {list(shape)}"
         raise Error(f"the importance needs {wanted}, not {list(importance.shape)}") from None
     if importance.size and not 0 <= float(importance.min()) <= float(importance.max()) < math.inf:
         raise Error("the importance must be finite, and not negative")
-    return spread
+    count = math.prod(importance.shape[:-1])
+    sources = xp.broadcast_to(xp.arange(count).reshape(importance.shape[:-1]), shape[:-1])
+    return xp.broadcast_to(importance, (*importance.shape[:-1], shape[-1])).reshape(count, shape[-1]), sources
 
 
 def _normalized(spec: Spec, importance: Array) -> Array:

@@ -5,7 +5,6 @@ The usual search settles the scales, offsets and variants. The codes and signs a
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -13,19 +12,21 @@ import numpy as np
 from qgen.codegen.codec import rows as codec
 from qgen.codegen.codec.modules import module_of, to_host
 from qgen.codegen.errors import Error
-from qgen.codegen.language.codebook import Codebook
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.quantizer import chunks
-from qgen.codegen.quantizer.arrays import Module, divide, where
+from qgen.codegen.quantizer.arrays import Module, divide, spread, where
 from qgen.codegen.quantizer.blas import one_blas_thread
+from qgen.codegen.quantizer.books import tried_variants
+from qgen.codegen.quantizer.formulas import Formulas
 from qgen.codegen.quantizer.groups import units_of
+from qgen.codegen.quantizer.loops.compiler import PADDING
+from qgen.codegen.quantizer.loops.feedback import Columns, round_block
 from qgen.codegen.quantizer.moments import Moments
-from qgen.codegen.quantizer.readings import lifted
-from qgen.codegen.quantizer.rounding import Rounder
+from qgen.codegen.quantizer.readings import lifted, shares_a_variant_field
+from qgen.codegen.quantizer.rounding import Rounder, blank_choice
 
 _COLUMNS_AT_ONCE = 64  # that take up all earlier errors in one matrix product
-_FARTHEST = 1024  # of a target, in levels
 
 
 def quantize(spec: Spec, values: Array, moments: Array) -> Array:
@@ -66,69 +67,75 @@ def _improve(spec: Spec, values: Array, moments: Moments, best: Array) -> None:
     """Replaces those packed rows of `best` for which feedback leaves a smaller loss."""
     xp = module_of(values)
     raws = codec.unpack(spec, to_host(chunks.quantize(spec, values, moments.importance)))
+    raws = {name: xp.asarray(raw) for name, raw in raws.items()}
     rounding = _Rounding(lifted(spec) or spec, values, raws, moments)
-    packed = codec.pack_nearest(spec, {name: xp.asarray(raw) for name, raw in raws.items()} | rounding.raws())
+    rounding.sweep(moments.gains, is_first=True)
+    packed = codec.pack_nearest(spec, raws | rounding.raws())
     new, old = (moments.losses(values - xp.asarray(codec.dequantize(spec, to_host(rows)))) for rows in (packed, best))
     best[...] = where((new < old)[:, None], packed, best)
 
 
 class _Rounding:
-    """Chooses codes and signs for settled scales. Its arrays are [columns, rows], in units of each row's peak."""
+    """Chooses codes and signs for settled scales. Values are in units of each row's peak."""
 
     def __init__(self, spec: Spec, values: Array, raws: Mapping[str, Array], moments: Moments) -> None:
-        xp, book, columns = module_of(values), spec.codebook, values.shape[1]
-        self._spec, self._moments, units = spec, moments, units_of(abs(values).max(axis=1))
+        xp, book, (rows, columns) = module_of(values), spec.codebook, values.shape
+        self._xp, self._moments, self._rows, self.units = xp, moments, rows, units_of(abs(values).max(axis=1))
+        formulas, shape = Formulas(xp, spec, columns), (columns, rows + PADDING)
+        state = {
+            field.name: spread(field.value(raws[field.name]).astype(np.float32), formulas.run(field))
+            for field in spec.fields_of(spec.scale, spec.offset)
+        }
 
-        def by_column(array: Array) -> Array:
-            turned: Array = xp.ascontiguousarray(xp.asarray(np.broadcast_to(array, values.shape)).T)
-            return turned
+        def in_order(array: Array, dtype: type = np.float32) -> Array:
+            """From [rows, runs of columns] to [columns, rows]."""
+            turned: Array = xp.zeros((array.shape[-1], shape[1]), dtype)
+            turned[:, :rows] = xp.atleast_2d(array).T
+            return turned.take(moments.order // (columns // len(turned)), axis=0)
 
-        self._scales = by_column(codec.per_weight(spec, spec.scale, raws, columns)) / units
-        self._values: Array = xp.ascontiguousarray(values.T) / units
+        scales, targets = (
+            formulas.value(spec.scale, state) / self.units[:, None],
+            in_order(values / self.units[:, None]),
+        )
         if spec.offset:
-            self._values -= by_column(codec.per_weight(spec, spec.offset, raws, columns)) / units
-        relative = divide(self._scales, abs(self._scales).max(axis=0))
-        self._importance = (moments.importance[:, None] * relative * relative).clip(1e-30, None)
-        variants = codec.join(book.variant_fields, raws, columns)
-        self._rounders = {int(number): _rounder(xp, spec, int(number)) for number in np.unique(variants)}
-        self._variants = by_column(variants)
+            targets -= in_order(formulas.value(spec.offset, state) / self.units[:, None])
+        relative = divide(scales, abs(scales).max(axis=1, keepdims=True))
+        importance = (in_order(relative * relative) * moments.importance[moments.order, None]).clip(1e-30, None)
+        choice, variants = blank_choice(xp, shape), tried_variants(book)
+        if book.variant_fields:
+            finest = math.lcm(*(field.values_in(columns) for field in book.variant_fields))
+            stored = codec.join(book.variant_fields, raws, finest)
+            variants = np.union1d(variants, to_host(xp.unique(stored)))
+            choice.variants[...] = in_order(xp.searchsorted(xp.asarray(variants), stored), np.uint16)
+        self._rounder, unit = _rounder(xp, spec, columns, tuple(variants.tolist())), _unit_of(spec)
+        holds = unit % self._rounder.variant_unit != 0 or shares_a_variant_field(spec)
+        self.columns = Columns(
+            values=targets,
+            scales=in_order(scales),
+            importance=importance,
+            errors=xp.zeros(shape, np.float32),
+            targets=xp.empty(shape, np.float32),
+            choice=choice,
+            spare=choice if holds else blank_choice(xp, shape),
+            unit=unit,
+            holds_variants=holds,
+        )
+
+    def sweep(self, gains: Array, is_first: bool) -> None:
+        """Rounds each column, aiming off by the others' errors times `gains`. At first, only earlier ones have any."""
+        columns, step = self.columns, math.lcm(_COLUMNS_AT_ONCE, self.columns.unit)
+        for first in range(0, len(gains), step):
+            block, known = slice(first, first + step), slice(first if is_first else None)
+            shifts = self._xp.ascontiguousarray(gains[known, block].T @ columns.errors[known])
+            round_block.over(self._rows)(self._rounder.fine, columns, first, gains[block, block].copy(), shifts)
 
     def raws(self) -> dict[str, Array]:
-        """The fields of the codes and the signs, as [rows, values a row]."""
-        spec, targets, raws = self._spec, self._targets(), dict[str, Array]()
-        columns, size = len(targets), spec.group_size(spec.block)
-        size = math.lcm(size, spec.signs.field.per or 1) if spec.signs else size
-        targets, importance = (array.T.reshape(-1, size).T.copy() for array in (targets, self._importance))
-        for number, rounder in self._rounders.items():
-            for name, raw in rounder.raws(targets, importance, stakes=importance[0], span=columns)[0].items():
-                is_own = np.equal(self._variants[:: spec.fields[name].per].T, number)
-                raws[name] = where(is_own, raw, raws.get(name, raw))
-        return raws
-
-    def _targets(self) -> Array:
-        """What each weight aims at, in levels, after it has taken up the errors before it."""
-        order, gains = self._moments.order, self._moments.gains
-        unit, firsts = _unit_of(self._spec), to_host(order).tolist()
-        targets, errors, step = self._values.copy(), self._values.copy(), math.lcm(_COLUMNS_AT_ONCE, unit)
-        for start in range(0, len(order), step):
-            shifts = gains[:start, start : start + step].T @ errors[:start]
-            for done in range(start, start + len(shifts), unit):
-                at = slice(firsts[done], firsts[done] + unit)
-                shift = shifts[done - start :][:unit] + gains[start:done, done : done + unit].T @ errors[start:done]
-                targets[at] = divide(self._values[at] + shift, self._scales[at]).clip(-_FARTHEST, _FARTHEST)
-                errors[done : done + unit] = self._values[at] - self._scales[at] * self._levels(targets[at], at)
-        return targets
-
-    def _levels(self, targets: Array, at: slice) -> Array:
-        levels = None
-        for number, rounder in self._rounders.items():
-            own = rounder.levels(targets, self._importance[at], stakes=None, span=len(targets))
-            levels = own if levels is None else where(self._variants[at] == number, own, levels)
-        assert levels is not None
-        return levels
+        """The fields of `level` and the signs, as [rows, values a row]."""
+        places, choice = self._xp.argsort(self._moments.order), self.columns.choice
+        chosen = {name: getattr(choice, name)[places, : self._rows] for name in ("levels", "entries", "variants")}
+        return self._rounder.raws(choice._replace(**chosen))
 
 
-@lru_cache(maxsize=256)
-def _rounder(xp: Module, spec: Spec, variant: int) -> Rounder:
-    book = spec.codebook
-    return Rounder(xp, replace(spec, codebook=Codebook(book.code_fields, (), book.levels[variant : variant + 1])))
+@lru_cache(maxsize=64)
+def _rounder(xp: Module, spec: Spec, columns: int, variants: tuple[int, ...]) -> Rounder:
+    return Rounder(xp, spec, columns, np.array(variants))

@@ -20,7 +20,7 @@ _MOST_LISTED_BITS = 16  # of integer fields that are chosen together
 @lru_cache(maxsize=64)
 def plans(xp: Module, spec: Spec, span: int) -> list["Plan"]:
     """One plan, or one for each order if the scale and the offset share fields and either can be set first."""
-    formulas, rounder = Formulas(xp, spec, span), Rounder(xp, spec)
+    formulas, rounder = Formulas(xp, spec, span), Rounder(xp, spec, span)
     scale_names, offset_names = spec.scale.names(), spec.offset.names() if spec.offset else set()
     orders = [False, True] if scale_names & offset_names and scale_names - offset_names else [False]
     if offset_names < scale_names:

@@ -32,29 +32,30 @@ def polished(store: Store, state: State) -> State:
     together = [finest] if len({leaf.run for leaf in finest}) == 1 else [[leaf] for leaf in finest]
     sets = together + [[leaf] for leaf in plan.steps if leaf not in finest]
     for _ in range(_ROUNDS):
-        fit = store.measure(state)
+        fit = None
         for leaf in plan.tangled:
             if isinstance(leaf, Steps):
-                state, fit = _stepped(store, state, fit, [leaf], _TANGLED_MOVES)
+                state, fit = _stepped(store, state, [leaf], _TANGLED_MOVES)
         for leaves in sets:
             far = [] if plan.rounder.is_grid else _FAR_MOVES[len(leaves)]
-            state, fit = _stepped(store, state, fit, leaves, [*_NEAR_MOVES[len(leaves)], *far])
+            state, fit = _stepped(store, state, leaves, [*_NEAR_MOVES[len(leaves)], *far])
         for leaf in [*plan.floats, *plan.tangled]:
             if isinstance(leaf, Float):
-                state, fit = _refitted(store, state, fit, leaf)
+                state, fit = _refitted(store, state, fit or store.measure(state), leaf)
     return state
 
 
-def _stepped(store: Store, start: State, fit: Fit, leaves: Sequence[Steps], moves: Moves) -> tuple[State, Fit]:
-    state, places, run = start, [leaf.places(start) for leaf in leaves], math.lcm(*(leaf.run for leaf in leaves))
-    for move in moves:
-        moved = dict(start)
-        for leaf, place, steps in zip(leaves, places, move, strict=True):
-            if steps:
-                leaf.move_to(moved, place + steps)
-        moved_fit = store.measure(moved)
-        wins = spread(run_sums(moved_fit.error, run) < run_sums(fit.error, run), run)
-        state, fit = merged(wins, moved, state), fit.improved(wins, moved_fit)
+def _stepped(store: Store, start: State, leaves: Sequence[Steps], moves: Moves) -> tuple[State, Fit]:
+    """Each run of the leaves takes its best move, or stays."""
+    xp, run = store.groups.xp, math.lcm(*(leaf.run for leaf in leaves))
+    steps, places = xp.asarray([[0] * len(leaves), *moves]).T, [leaf.places(start) for leaf in leaves]
+    moved, state = dict(start), dict(start)
+    for leaf, place, own in zip(leaves, places, steps, strict=True):
+        leaf.move_to(moved, place + own[:, None])
+    scales, offsets = map(xp.atleast_2d, store.scale_and_offset(moved))
+    fit, winners = store.groups.best_of(scales if len(scales) > 1 else scales.repeat(len(offsets), 0), offsets, run)
+    for leaf, place, own in zip(leaves, places, steps, strict=True):
+        leaf.move_to(state, place + own.take(winners[:: leaf.run]))
     return state, fit
 
 

@@ -15,7 +15,7 @@ from qgen.codegen.language.expressions import Expr, Mistake
 from qgen.codegen.language.fields import every_value
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.quantizer.algebra import ZERO, product, split_level, substituted, total
-from qgen.codegen.quantizer.rounding import MOST_VARIANTS, tried_variants
+from qgen.codegen.quantizer.books import MOST_VARIANTS, tried_variants
 
 _MOST_REDUCTIONS = 16  # of one spec
 _FEW_VARIANTS = 4  # are each worth a search of their own
@@ -106,7 +106,7 @@ def _code_names(spec: Spec) -> set[str]:
     return {field.name for field in spec.codebook.code_fields}
 
 
-def _shares_a_variant_field(spec: Spec) -> bool:
+def shares_a_variant_field(spec: Spec) -> bool:
     return any(field in spec.codebook.variant_fields for field in spec.fields_of(spec.scale, spec.offset))
 
 
@@ -116,7 +116,7 @@ def _variants_follow_groups(spec: Spec, span: int) -> bool:
     ranges = book.levels.max(axis=(1, 2)).astype(int) - book.levels.min(axis=(1, 2))
     are_alike = ranges.min() >= _ALIKE * (int(book.levels.max()) - int(book.levels.min()))
     are_fine = all(group % (field.per or span) == 0 for field in book.variant_fields)
-    return bool(are_alike and are_fine and len(book.levels) <= MOST_VARIANTS and not _shares_a_variant_field(spec))
+    return bool(are_alike and are_fine and len(book.levels) <= MOST_VARIANTS and not shares_a_variant_field(spec))
 
 
 @lru_cache(maxsize=64)
@@ -135,7 +135,7 @@ def lifted(spec: Spec) -> Spec | None:
 
 def _with_each_variant(spec: Spec, span: int) -> list[Reading]:
     """The spec with its variants left to rounding, where that is possible, and then with each variant held."""
-    found = [] if _shares_a_variant_field(spec) else [Reading(spec, {})]
+    found = [] if shares_a_variant_field(spec) else [Reading(spec, {})]
     if not _variants_follow_groups(spec, span):
         values = every_value(spec.codebook.variant_fields)
         for variant in tried_variants(spec.codebook):

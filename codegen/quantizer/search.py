@@ -87,7 +87,7 @@ class Search:
 
     def _wish(self, fit: Fit) -> Wish:
         importance_sums = self.groups.importance_sums
-        mean_level = fit.levels / importance_sums
+        mean_level = fit.levels / importance_sums if self.plan.offset else self.groups.zeros
         curvatures = fit.level_squares - fit.levels * mean_level  # an offset takes up the rest of the scale's error
         least = 1e-4 * (fit.level_squares + importance_sums)
         return Wish(fit.scale, fit.offset, mean_level, where(curvatures > least, curvatures, least))
@@ -101,7 +101,7 @@ class Search:
             lowest, highest = lowest.clip(None, 0), highest.clip(0, None)
         if not plan.offset:
             peaks, end = where(highest > -lowest, highest, lowest), np.float32(max(high, low, key=abs) or 1)
-            scale = peaks / end if plan.signs_are_free else groups.covering_scales(sign, groups.no_offset)
+            scale = peaks / end if plan.signs_are_free else groups.covering_scales(sign, groups.no_offset)[0]
             return Wish(scale, groups.zeros, groups.zeros, groups.importance_sums, PLAIN_GAINS)
         run = plan.offset_run
         lowest, highest = spread(run_minima(lowest, run), run), spread(run_maxima(highest, run), run)

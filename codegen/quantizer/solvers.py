@@ -7,6 +7,7 @@ first, so that the rest can reach all their targets. Near means a small sum of `
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from qgen.codegen.language.expressions import Array, Expr
 from qgen.codegen.quantizer.algebra import terms, total
 from qgen.codegen.quantizer.arrays import divide, run_maxima, run_means, run_minima, run_sums, spread, where
 from qgen.codegen.quantizer.formulas import FLOAT_TYPES, Formulas, State
+from qgen.codegen.quantizer.loops.steps import Ladder, nearest_places, product_errors
 
 Gains = Sequence[float]  # multiples to try of the smallest head with which the rest of a product reaches its targets
 PLAIN_GAINS: Gains = (1,)
@@ -27,7 +29,7 @@ class Solver(ABC):
         self.formulas, self.expr = formulas, expr
         self.leaves: list[Leaf] = [leaf for part in parts for leaf in part.leaves]  # in the order in which they are set
 
-    @property
+    @cached_property
     def run(self) -> int:
         """How many groups share every field that this solver sets."""
         return math.gcd(self.formulas.span // self.formulas.group, *(leaf.run for leaf in self.leaves))
@@ -64,7 +66,7 @@ class Leaf(Solver):
         super().__init__(formulas, expr)
         self.leaves, self.fields = [self], formulas.spec.fields_of(expr)
 
-    @property
+    @cached_property
     def run(self) -> int:
         return math.lcm(*map(self.formulas.run, self.fields))
 
@@ -74,15 +76,22 @@ class Leaf(Solver):
     @abstractmethod
     def put(self, state: State, targets: Array) -> Array: ...
 
+    @abstractmethod
+    def nearest(self, targets: Array) -> Array:
+        """The values that `put` would store, for targets of any shape."""
+
 
 class Float(Leaf):
     """An f16 or f32 field."""
 
     def put(self, state: State, targets: Array) -> Array:
+        state[self.expr.name] = spread(self.nearest(targets), self.run)
+        return state[self.expr.name]
+
+    def nearest(self, targets: Array) -> Array:
         kind = FLOAT_TYPES[self.fields[0].type]
         largest = float(np.finfo(kind).max)
-        state[self.expr.name] = spread(targets.clip(-largest, largest).astype(kind).astype(np.float32), self.run)
-        return state[self.expr.name]
+        return targets.clip(-largest, largest).astype(kind).astype(np.float32)
 
     def beyond(self, targets: Array) -> Array:
         kind = np.finfo(FLOAT_TYPES[self.fields[0].type])
@@ -97,16 +106,19 @@ class Steps(Leaf):
         super().__init__(formulas, expr)
         xp, (self.values, fields) = formulas.xp, formulas.enumerated(expr)
         self._values: Array = xp.asarray(self.values)
-        self._middles = xp.asarray(np.append(self.values[1:] / 2 + self.values[:-1] / 2, np.float32(np.inf)))
+        gaps = np.unique(np.diff(self.values.astype(np.float64)))
+        step = gaps[0] if len(gaps) == 1 and 1e-20 < gaps[0] < 1e20 and abs(self.values[0]) < 1e5 * gaps[0] else 0
+        even = self.values[0], np.float32(step), np.float32(step and 1 / step), np.float32(len(self.values) - 1)
+        self.ladder = Ladder(self._values, even)
         self._fields = {name: xp.asarray(values) for name, values in fields.items()}
 
     def put(self, state: State, targets: Array) -> Array:
-        places = self._nearest(targets)
+        places = self._nearest_places(targets)
         self.move_to(state, places)
         return spread(self._values.take(places), self.run)
 
     def beyond(self, targets: Array) -> Array:
-        places = self._nearest(targets)
+        places = self._nearest_places(targets)
         values = self._values.take(places)
         places = places + ((targets > 0) & (values < targets)) - ((targets < 0) & (values > targets))
         values_beyond: Array = self._values.take(places.clip(0, len(self.values) - 1))
@@ -114,15 +126,20 @@ class Steps(Leaf):
 
     def places(self, state: State) -> Array:
         """Where in its list of values each run stands."""
-        return self._nearest(self.formulas.value(self.expr, state)[:: self.run])
+        return self._nearest_places(self.formulas.value(self.expr, state)[:: self.run])
 
     def move_to(self, state: State, places: Array) -> None:
         places = places.clip(0, len(self.values) - 1)
         state.update({name: spread(values.take(places), self.run) for name, values in self._fields.items()})
 
-    def _nearest(self, targets: Array) -> Array:
-        places: Array = self.formulas.xp.searchsorted(self._middles, self.formulas.xp.ascontiguousarray(targets))
-        return places.clip(0, len(self.values) - 1)
+    def nearest(self, targets: Array) -> Array:
+        return self._values.take(self._nearest_places(targets))
+
+    def _nearest_places(self, targets: Array) -> Array:
+        xp = self.formulas.xp
+        places: Array = xp.empty(targets.shape, np.intp)
+        nearest_places.over(places.size)(self.ladder, xp.ascontiguousarray(targets, np.float32).ravel(), places.ravel())
+        return places
 
 
 class Inverse(Solver):
@@ -155,21 +172,21 @@ class Pair(Solver):
         self._rest_has_float = any(formulas.has_float(leaf.expr) for leaf in rest.leaves)
 
     def solve(self, state: State, targets: Array, curvatures: Array, gains: Gains) -> Array:
-        run, (best, *others) = self.head.run, self._heads(targets, curvatures, gains)
-        if others and len(self.leaves) <= _MOST_LEAVES_TRIED:
+        xp, run, heads = self.formulas.xp, self.head.run, self._heads(targets, curvatures, gains)
+        best = heads[0]
+        if len(heads) > 1 and len(self.leaves) <= _MOST_LEAVES_TRIED:
             sizes = spread(run_maxima(abs(targets), run), run)  # dividing by these keeps the squares finite
-            sizes = where(sizes == 0, np.float32(1), sizes)
-
-            def error(heads: Array) -> Array:
-                misses = (self._with_head(dict(state), heads, targets, curvatures, PLAIN_GAINS) - targets) / sizes
-                return run_sums(curvatures * misses * misses, run)
-
-            least = error(best)
-            for heads in others:
-                errors = error(heads)
-                wins = (errors < least) | (least != least)
-                best, least = where(wins, heads, best), where(wins, errors, least)
+            factors, tried = xp.sqrt(curvatures) / where(sizes > 1e-30, sizes, np.float32(1e-30)), xp.stack(heads)
+            errors = self._errors(state, tried, targets, curvatures, factors)
+            best = tried[xp.fmin(errors, np.float32(np.inf)).argmin(axis=0), xp.arange(len(best))]
         return self._with_head(state, best, targets, curvatures, gains)
+
+    def _errors(self, state: State, tried: Array, targets: Array, curvatures: Array, factors: Array) -> Array:
+        """For heads [trials, runs], the sums of the squares of the misses times their factors."""
+        values = (self._with_head(dict(state), heads, targets, curvatures, PLAIN_GAINS) for heads in tried)
+        sums = [run_sums(((value - targets) * factors) ** 2, self.head.run) for value in values]
+        errors: Array = self.formulas.xp.stack(sums)
+        return errors
 
     @abstractmethod
     def _heads(self, targets: Array, curvatures: Array, gains: Gains) -> list[Array]:
@@ -214,6 +231,14 @@ class Product(Pair):
         if len(self._head_ends) > len(ends):  # the head decides the sign, and the peak may have the rarer one
             heads.append((highest + lowest - peaks) / np.float32(ends[0]))
         return heads
+
+    def _errors(self, state: State, tried: Array, targets: Array, curvatures: Array, factors: Array) -> Array:
+        if not (isinstance(self.head, Leaf) and isinstance(self.rest, Steps) and self.rest.run == 1):
+            return super()._errors(state, tried, targets, curvatures, factors)
+        errors: Array = self.formulas.xp.zeros(tried.shape, np.float32)
+        targets, factors = (a.reshape(-1, self.head.run).T.astype(np.float32, order="C") for a in (targets, factors))
+        product_errors.over(tried.shape[1])(self.rest.ladder, targets, factors, self.head.nearest(tried), errors)
+        return errors
 
     def _with_head(self, state: State, heads: Array, targets: Array, curvatures: Array, gains: Gains) -> Array:
         head = self.head.put(state, heads)

@@ -61,8 +61,7 @@ class Store:
 
     def errors(self, state: State) -> Array:
         """Each span's error, as it will be once the codes are chosen."""
-        fit = self.groups.measure(*self.scale_and_offset(state), share_variants=True)
-        return self._of_spans(fit.error)
+        return self._of_spans(self.groups.errors(*self.scale_and_offset(state)))
 
     def slopes(self, state: State, name: str) -> tuple[Array, Array]:
         """How fast the scale and the offset change with one field, in float64."""

@@ -6,7 +6,6 @@ from qgen.cli.options import SOURCES, add_device, matrices_of, open_sources
 from qgen.cli.terminal import in_parallel, print_table, say, shape_text
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format
-from qgen.codegen.quantizer.quality import DEVIATION, gaussian_quality
 from qgen.gguf.file import GgufFile, Tensor
 from qgen.runtime.device import Device
 from qgen.runtime.devices import open_device
@@ -50,6 +49,8 @@ def _check_formats(formats: list[Format], device: Device) -> list[str]:
 
 
 def _report_quality(formats: list[Format]) -> None:
+    from qgen.codegen.quantizer.quality import DEVIATION, gaussian_quality  # which loads Numba
+
     def row(fmt: Format) -> list[str]:
         try:
             stored, free = gaussian_quality(fmt)

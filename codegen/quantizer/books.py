@@ -1,0 +1,170 @@
+"""Arranges a format's codebook for the search."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from qgen.codegen.language.codebook import Codebook
+from qgen.codegen.language.expressions import Array
+from qgen.codegen.language.fields import split_joined
+from qgen.codegen.language.spec import Spec
+from qgen.codegen.quantizer.loops.book import CELLS, PLACE_BITS, Book
+
+MOST_VARIANTS = 16  # that are tried
+_MOST_DIGIT_LISTS = 3**8
+_ROUGH_PLACES, _FINE_PLACES = 32, 128  # of a list that digits number
+_SEARCHED_WHOLE = 1024  # entries, if there are no digits
+_OVERLAP = 12  # the lists round centres that an entry lies in, on average
+_VECTOR = 32  # a list has a multiple of this many places, which a CPU searches at once
+
+
+class Books(NamedTuple):
+    """The books differ only for grids, where the rough one has shorter lists, for comparing scales."""
+
+    fine: Book
+    rough: Book
+    codes: Array  # [variants, entries]: the code that stores each entry
+
+
+class _Lists(NamedTuple):
+    """A variant's part of a `Book`."""
+
+    cells: Array
+    exact: Array
+    centres: Array
+    members: Array
+
+
+def tried_variants(book: Codebook) -> Array:
+    """All variants that can be stored, or as many as are tried, evenly spaced."""
+    variants = np.arange(len(book.levels))
+    raws = split_joined(book.variant_fields, variants)
+    for field in book.variant_fields:
+        variants = np.where(raws[field.name] < field.choices, variants, -1)
+    variants = variants[variants >= 0]
+    tried: Array = variants[np.linspace(0, len(variants) - 1, min(len(variants), MOST_VARIANTS)).astype(int)]
+    return tried
+
+
+def arranged(spec: Spec, variants: Array) -> Books:
+    """The books, on the host, for these variants of the spec's codebook."""
+    book, words = spec.codebook, _gray_words(spec)
+    is_negative = book.levels[variants] < (book.levels.max() <= 0)
+    levels = np.abs(book.levels[variants]) if spec.signs else book.levels[variants]
+    # Where two codes differ only in their signs, the one without negative levels is taken.
+    usable = book.storable_codes[is_negative[0, book.storable_codes].any(axis=1).argsort(kind="stable")]
+    parities = np.bitwise_count(usable) % 2 * (words.size > 0)
+    distinct = [usable[_first_of_each(variant[usable], parities)] for variant in levels]
+    codes = np.stack([np.pad(own, (0, max(map(len, distinct)) - len(own)), "edge") for own in distinct])
+    levels, is_negative = (np.take_along_axis(array, codes[..., None], axis=1) for array in (levels, is_negative))
+    is_odd, steps = np.bitwise_count(codes) % 2 == 1, np.unique(np.diff(levels.astype(int).ravel()))
+    base = max(len(np.unique(variant)) for variant in levels)
+    base *= book.width > 1 and base**book.width <= _MOST_DIGIT_LISTS and len(codes[0]) > _VECTOR
+    if book.width == 1:
+        lists = [_scalar_lists(*own) for own in zip(levels, is_odd, strict=True)]
+    else:
+        lists = [_grid_lists(variant.tobytes(), book.width, base) for variant in levels]
+    cells, exact, centres, members = map(np.stack, zip(*lists, strict=True))
+    points = np.stack([variant.T[:, own].transpose(1, 0, 2) for variant, own in zip(levels, members, strict=True)])
+    fine = Book(
+        levels=levels.astype(np.float32),
+        variant_unit=0,
+        has_signs=spec.signs is not None,
+        parity_unit=spec.signs.field.bits + 1 if spec.signs and spec.signs.parity else 0,
+        is_negative=is_negative,
+        levels_upset_parity=bool(spec.signs and spec.signs.parity and is_negative.any() != is_negative.all()),
+        step=np.float32(steps[0] if len(steps) == len(levels) == book.width == 1 else 0),
+        cells=cells.astype(np.int32),
+        words=words.astype(np.int32),
+        is_odd=is_odd,
+        base=base,
+        exact=exact.astype(np.int32),
+        centres=centres,
+        points=np.ascontiguousarray(points),
+        members=members.astype(np.int32),
+    )
+    rough = fine
+    if base:
+        rough = fine._replace(
+            points=points[..., :_ROUGH_PLACES].copy(), members=fine.members[..., :_ROUGH_PLACES].copy()
+        )
+    return Books(fine, rough, codes.astype(np.min_scalar_type(book.levels.shape[1] - 1)))
+
+
+def _first_of_each(levels: Array, parities: Array) -> Array:
+    """The first of the codes with the same levels and parity. Scalar levels come out in rising order."""
+    keys = levels[:, 0] * np.int32(2) + parities if levels.shape[1] == 1 else levels.view(f"u{levels.shape[1]}").ravel()
+    return np.unique(keys, return_index=True)[1]
+
+
+def _cell_distances(levels: Array) -> Array:
+    distances: Array = np.abs((np.arange(CELLS) + 0.5 - CELLS / 2)[:, None] / 2 - levels)
+    return distances
+
+
+def _scalar_lists(levels: Array, is_odd: Array) -> _Lists:
+    distances = _cell_distances(levels[:, 0])
+    cells = [np.where(is_odd == barred, np.inf, distances).argmin(axis=1) for barred in (None, True, False)]
+    return _Lists(np.stack(cells), np.full(1, -1), np.zeros((1, 1, 1), np.int8), np.zeros((1, 1), int))
+
+
+@lru_cache(maxsize=32)
+def _grid_lists(levels: bytes, width: int, base: int) -> _Lists:
+    """Takes the int8 levels as bytes, so that all readings of a spec share the work."""
+    points = np.frombuffer(levels, np.int8).reshape(-1, width).astype(np.float32)
+    cells, centres = np.zeros((3, CELLS), int), np.zeros((1, width), np.float32)
+    if base:
+        digits = np.unique(points)
+        cells[0] = _cell_distances(digits).argmin(axis=1)
+        corners = digits.take(np.indices([base] * width).reshape(width, -1).T, mode="clip")
+        members = _nearest_entries(corners, points, _FINE_PLACES)
+        exact = np.where((points[members[:, 0]] == corners).all(axis=1), members[:, 0], -1)
+    elif len(points) <= _SEARCHED_WHOLE:
+        members, exact = _nearest_entries(centres, points, len(points)), np.full(1, -1)
+    else:
+        centres = _cluster_centres(points)
+        members = _nearest_entries(centres, points, min(2 * len(centres), 1 << PLACE_BITS))
+        exact = np.full(len(centres), -1)
+    return _Lists(cells, exact, centres.T[None].astype(np.int8, order="C"), members)
+
+
+def _nearest_entries(centres: Array, points: Array, count: int) -> Array:
+    """For each centre, the nearest entries in order. The last is repeated to fill a vector."""
+    count, squares, found = min(count, len(points)), np.square(points).sum(axis=1), []
+    for some in np.array_split(centres, -(-len(centres) * len(points) // (1 << 18))):
+        keys = (squares - 2 * some @ points.T).astype(np.int64) * len(points) + np.arange(len(points))
+        keys.partition(count - 1)
+        found.append(np.sort(keys[:, :count]) % len(points))
+    return np.pad(np.concatenate(found), ((0, 0), (0, -count % _VECTOR)), "edge")
+
+
+def _cluster_centres(points: Array) -> Array:
+    """By k-means. The lists round them overlap, so that a target near an edge loses little."""
+    count, rng = _VECTOR * round(math.sqrt(_OVERLAP * len(points) / 2) / _VECTOR), np.random.default_rng(0)
+    sample = points[rng.permutation(len(points))[: 16 * count]]
+    centres = sample[:count].copy()
+    for _ in range(6):
+        owners = (np.square(centres).sum(axis=1) - 2 * sample @ centres.T).argmin(axis=1)
+        sums, sizes = centres.copy(), np.bincount(owners, minlength=count) + 1
+        np.add.at(sums, owners, sample)
+        centres = (sums / sizes[:, None]).astype(np.float32)
+    return centres.round()
+
+
+def _gray_words(spec: Spec) -> Array:
+    """[words, codes]: the places in a group of the codes that share each Gray-coded word.
+
+    Empty unless the words hold only scalar codes, and hold them in the same way in every group.
+    """
+    field, *others = spec.codebook.code_fields
+    group, storage = spec.group_size(spec.block), spec.storage
+    words = (storage.positions[field.name] - 8 * storage.size) // 16
+    if others or spec.codebook.width > 1 or (words != words[:, :1]).any() or words.size != 16 * len(storage.gray_words):
+        return np.zeros((0, 1), int)
+    groups = words[:, 0].reshape(-1, group)
+    order = np.argsort(groups[0], kind="stable")
+    runs = groups[:, order].reshape(-1, 16 // field.bits) if group * field.bits % 16 == 0 == 16 % field.bits else None
+    is_alike = runs is not None and runs.min() >= 0 and (runs == runs[:, :1]).all()
+    return order.reshape(-1, 16 // field.bits) if is_alike else np.zeros((0, 1), int)
