@@ -9,7 +9,7 @@ import qgen
 from qgen.cli import main
 from qgen.runtime.devices import open_device
 
-collect_ignore = [] if find_spec("torch") and find_spec("transformers") else ["models", "pytorch"]
+collect_ignore = [] if find_spec("torch") and find_spec("transformers") else ["calibration", "models", "pytorch"]
 
 
 def pytest_configure(config):

@@ -52,6 +52,11 @@ def changed_model(path, keys=None, edit=lambda tensors: None):
     return write_keys(path.with_name("changed.gguf"), model.metadata | (keys or {}), tensors)
 
 
+def fuse_attention(tensors):
+    """An `edit` for `changed_model`, which does to the first layer what the converter's --fuse-qkv does."""
+    tensors["blk.0.attn_qkv.weight"] = np.vstack([tensors.pop(f"blk.0.attn_{part}.weight") for part in "qkv"])
+
+
 def llama_cpp(program, *arguments):
     """Runs one of llama.cpp's programs, and gives what it printed."""
     if not shutil.which(program):

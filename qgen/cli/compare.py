@@ -3,34 +3,43 @@
 import argparse
 import math
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qgen.cli import quantize
+from qgen.cli.converting import (
+    add_conversion_arguments,
+    files_read,
+    load_imatrix,
+    overrides,
+    prepare_torch,
+    write_model,
+)
 from qgen.cli.options import positive
 from qgen.cli.outputs import add_force, check_outputs
 from qgen.cli.plots import check_plot, drawing
-from qgen.cli.terminal import print_table, say, tracked
+from qgen.cli.terminal import print_table, progress_bar, say, tracked
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, format_names, load_format
 from qgen.codegen.text import read_text
 from qgen.convert.mixes import find_mix, weight_matrices
 from qgen.convert.model import plan_conversion, relative_error
-from qgen.convert.sampling import sampled_errors
+from qgen.convert.recipe import recipe
+from qgen.convert.sampling import Sampled, sampled_errors
 from qgen.gguf.file import GgufFile, Tensor, read_gguf
-from qgen.gguf.imatrix import write_imatrix
-from qgen.runtime.device import CORES
+from qgen.gguf.imatrix import Imatrix, write_imatrix
 from qgen.runtime.files import scratch_folder
 
 if TYPE_CHECKING:
+    from qgen.calibration.pretrained import Pretrained
+    from qgen.calibration.rounding import Rounder
     from qgen.torch.evaluation import Score
 
 
 @dataclass
 class _Row:
     format: Format
-    is_asked: bool
     bits: float
     error: float
     score: "Score | None" = None
@@ -38,49 +47,68 @@ class _Row:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", type=Path, metavar="MODEL.gguf", help="best in F16, BF16 or F32")
+    add("model", metavar="MODEL", help="a GGUF file, best in F16, BF16 or F32, or a transformers folder or hub name")
     add("formats", nargs="+", metavar="FORMAT|FILE.quant")
     nearby_help = "built-in formats on each side (default: 2)"
     add("--nearby", type=int, choices=range(21), default=2, metavar="N", help=nearby_help)
-    add("--text", type=Path, metavar="FILE", help="add perplexity and KL divergence on this text; needs [torch]")
-    add("--chunks", type=positive, default=16, metavar="N", help="of 512 tokens of the text, at most (default: 16)")
-    add("--save-imatrix", type=Path, metavar="OUT.gguf", help="gather the importance from the text, use it and save it")
+    add(
+        "--text", type=Path, metavar="FILE", help="calibrate on half of this text, and score on the rest; needs [torch]"
+    )
+    add("--chunks", type=positive, default=16, metavar="N", help="of 512 tokens of each half, at most (default: 16)")
+    add("--save-imatrix", type=Path, metavar="OUT.gguf", help="also save the importance that the text gives")
     add("--plot", type=Path, metavar="OUT.png", help="draw error against bits")
     add_force(parser)
-    quantize.add_conversion_arguments(parser)
+    add_conversion_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     if mix := next(filter(None, map(find_mix, arguments.formats)), None):
         raise Error(f"{mix.name} is a mix, and this command compares single formats, such as {mix.format.name}")
-    model, asked = read_gguf(arguments.model), list(dict.fromkeys(map(load_format, arguments.formats)))
-    _check(model, arguments)
-    layers = _layers(model)
+    path, asked = Path(arguments.model), list(dict.fromkeys(map(load_format, arguments.formats)))
+    file = read_gguf(path) if path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir()) else None
+    _check(file, arguments)
+    text = read_text(arguments.text) if arguments.text else None
+    rounder = prepare_torch(arguments) if text is not None else None
+    model = _pretrained(arguments) if file is None else file
+    layers: Sequence[Sampled] = _layers(model) if isinstance(model, GgufFile) else model.matrices
     for fmt in asked:
         if not _fitting(fmt, layers):
-            raise Error(f"{model.paths[0]} has no weight matrix whose columns are a multiple of {fmt.block}")
+            raise Error(f"{arguments.model} has no weight matrix whose columns are a multiple of {fmt.block}")
     formats = list(dict.fromkeys([*asked, *(near for fmt in asked for near in _nearby(fmt, layers, arguments.nearby))]))
-    original = None
-    if arguments.text:
-        rows, original = _scored_rows(model, formats, asked, arguments)
+    imatrix, original = {} if file is None else load_imatrix(arguments.imatrix, file), None
+    if text is None or rounder is None:
+        rows = _sampled_rows(layers, formats, imatrix, arguments)
+    elif isinstance(model, GgufFile):
+        rows, original = _scored_files(model, formats, imatrix, text, rounder, arguments)
     else:
-        rows = _sampled_rows(model, formats, asked, arguments)
+        rows, original = _scored_models(model, formats, text, rounder, arguments)
     rows.sort(key=lambda row: (row.bits, -row.error))
-    _print(rows, original)
-    _print_notes(rows, layers, arguments)
+    _print(rows, asked, original)
+    _print_notes(rows, layers, file is not None, arguments)
     if arguments.plot:
-        _plot(arguments.plot, rows, arguments.model.name)
+        _plot(arguments.plot, rows, asked, path.name)
 
 
-def _check(model: GgufFile, arguments: argparse.Namespace) -> None:
-    if arguments.save_imatrix and (arguments.imatrix or not arguments.text):
-        raise Error("--save-imatrix needs --text, and takes the place of --imatrix")
+def _check(file: GgufFile | None, arguments: argparse.Namespace) -> None:
+    if file is None and (arguments.imatrix or arguments.save_imatrix or arguments.tensor):
+        raise Error(f"--imatrix, --save-imatrix and --tensor name a GGUF file's tensors, and {arguments.model} is none")
+    if arguments.save_imatrix and not arguments.text:
+        raise Error("--save-imatrix needs --text")
     if (arguments.pure or arguments.tensor) and not arguments.text:
         raise Error("--pure and --tensor need --text, without which no whole model is quantized")
-    inputs = [arguments.text, *quantize.files_read(model, arguments.formats, arguments)]
+    inputs = [
+        *(Path(arguments.model).glob("*") if file is None else file.paths),
+        *files_read(arguments.formats, arguments),
+    ]
     check_outputs((arguments.plot, arguments.save_imatrix), inputs, arguments.force)
     if arguments.plot:
         check_plot(arguments.plot)
+
+
+def _pretrained(arguments: argparse.Namespace) -> "Pretrained":
+    from qgen.calibration.pretrained import Pretrained
+
+    return Pretrained(arguments.model, arguments.device if arguments.text else "cpu")
 
 
 def _layers(model: GgufFile) -> list[Tensor]:
@@ -89,16 +117,16 @@ def _layers(model: GgufFile) -> list[Tensor]:
     return [tensor for tensor in matrices if tensor.name.startswith("blk.")] or matrices
 
 
-def _fitting(fmt: Format, tensors: list[Tensor]) -> list[Tensor]:
+def _fitting(fmt: Format, tensors: Sequence[Sampled]) -> list[Sampled]:
     return [tensor for tensor in tensors if tensor.shape[-1] % fmt.block == 0]
 
 
-def _bits(fmt: Format, tensors: list[Tensor]) -> float:
+def _bits(fmt: Format, tensors: Sequence[Sampled]) -> float:
     stored = sum(math.prod(tensor.shape[:-1]) * fmt.row_bytes(tensor.shape[-1]) for tensor in tensors)
     return 8 * stored / sum(math.prod(tensor.shape) for tensor in tensors)
 
 
-def _nearby(asked: Format, layers: list[Tensor], count: int) -> list[Format]:
+def _nearby(asked: Format, layers: Sequence[Sampled], count: int) -> list[Format]:
     """The built-in formats next in size, of those that fit every matrix that the asked one fits."""
     tensors = _fitting(asked, layers)
     others = [fmt for fmt in map(load_format, format_names()) if fmt != asked and _fitting(fmt, tensors) == tensors]
@@ -109,56 +137,81 @@ def _nearby(asked: Format, layers: list[Tensor], count: int) -> list[Format]:
 
 
 def _sampled_rows(
-    model: GgufFile, formats: list[Format], asked: list[Format], arguments: argparse.Namespace
+    layers: Sequence[Sampled], formats: list[Format], imatrix: Imatrix, arguments: argparse.Namespace
 ) -> list[_Row]:
-    layers, imatrix = _layers(model), quantize.load_imatrix(arguments.imatrix, model)
     tensors = {fmt: _fitting(fmt, layers) for fmt in formats}
-    errors = tracked(sampled_errors(tensors, imatrix, arguments.device, arguments.threads), "Sampling", len(formats))
-    return [_Row(fmt, fmt in asked, _bits(fmt, tensors[fmt]), e) for fmt, e in zip(formats, errors, strict=True)]
+    errors = sampled_errors(tensors, imatrix, arguments.device or "cpu", arguments.threads)
+    pairs = zip(formats, tracked(errors, "Sampling", len(formats)), strict=True)
+    return [_Row(fmt, _bits(fmt, tensors[fmt]), error) for fmt, error in pairs]
 
 
-def _scored_rows(
-    model: GgufFile, formats: list[Format], asked: list[Format], arguments: argparse.Namespace
+def _scored_files(
+    model: GgufFile,
+    formats: list[Format],
+    imatrix: Imatrix,
+    text: str,
+    rounder: "Rounder",
+    arguments: argparse.Namespace,
 ) -> tuple[list[_Row], "Score"]:
     """Each row describes the file that `qgen quantize` writes for its format. The score is the original model's."""
-    text, imatrix = read_text(arguments.text), quantize.load_imatrix(arguments.imatrix, model)
-    has_imatrix = bool(arguments.imatrix or arguments.save_imatrix)
-    recipes = {fmt: quantize.steps_for(model, fmt, arguments, has_imatrix) for fmt in formats}
-    from qgen.torch.evaluation import Evaluation
+    from qgen.calibration.files import Calibration
+    from qgen.calibration.hollow import HollowModel
+    from qgen.torch.evaluation import Evaluation, decoded_model, importance_sums
 
-    if arguments.threads:
-        import torch
-
-        torch.set_num_threads(min(arguments.threads, CORES))
-    evaluation, rows = Evaluation(model, text, arguments.chunks, arguments.device), []
+    recipes = {fmt: recipe(model, fmt, overrides(arguments), pure=arguments.pure, has_imatrix=True) for fmt in formats}
+    hollow, rows = HollowModel(model, arguments.device), []
+    studied, scored = hollow.cutter().halves(text, arguments.chunks, arguments.text)
+    original = decoded_model(model, arguments.device)
     if arguments.save_imatrix:
-        write_imatrix(arguments.save_imatrix, evaluation.sums, arguments.text.name, *evaluation.chunks.shape)
-        imatrix = quantize.load_imatrix(arguments.save_imatrix, model)
+        sums = importance_sums(original, model, studied)
+        write_imatrix(arguments.save_imatrix, sums, arguments.text.name, *studied.shape)
+    evaluation, calibration = Evaluation(original, scored), Calibration(hollow, studied, imatrix, rounder, progress_bar)
+    del original
     for fmt, steps in recipes.items():
         with scratch_folder(Path(tempfile.gettempdir())) as folder:
-            path = folder / "model.gguf"
-            conversion = plan_conversion(model, steps, imatrix)
-            quantize.convert_with_progress(conversion, path, arguments, what=fmt.name)
-            bits, error = quantize.file_bits(conversion), relative_error(conversion.outcomes)
-            rows.append(_Row(fmt, fmt in asked, bits, error, evaluation.score(path)))
+            conversion, path = plan_conversion(model, steps, imatrix), folder / "model.gguf"
+            write_model(conversion, path, arguments, calibration, what=fmt.name)
+            score = evaluation.score(decoded_model(read_gguf(path), arguments.device))
+            rows.append(_Row(fmt, conversion.bits, relative_error(conversion.outcomes), score))
     return rows, evaluation.original
 
 
-def _print(rows: list[_Row], original: "Score | None") -> None:
+def _scored_models(
+    model: "Pretrained", formats: list[Format], text: str, rounder: "Rounder", arguments: argparse.Namespace
+) -> tuple[list[_Row], "Score"]:
+    from qgen.torch.evaluation import Evaluation
+
+    studied, scored = model.cutter().halves(text, arguments.chunks, arguments.text)
+    evaluation = Evaluation(model.model, scored)
+
+    def row(fmt: Format) -> _Row:
+        trial = model.trial(fmt, studied, rounder)
+        return _Row(fmt, trial.bits, trial.error, evaluation.score(trial.model))
+
+    return list(map(row, tracked(formats, "Quantizing"))), evaluation.original
+
+
+def _print(rows: list[_Row], asked: list[Format], original: "Score | None") -> None:
     def scores(score: "Score | None") -> list[str]:
         return [f"{score.perplexity:.3f}", f"{score.divergence:.5f}"] if score else []
 
-    lines = [["*" * r.is_asked, r.format.name, f"{r.bits:.3f}", f"{r.error:.4f}", *scores(r.score)] for r in rows]
+    lines = [
+        ["*" * (r.format in asked), r.format.name, f"{r.bits:.3f}", f"{r.error:.4f}", *scores(r.score)] for r in rows
+    ]
     if original:
         lines.append(["", "original", "", "", *scores(original)])
     print_table(("", "format", "bits", "error", *["perplexity", "KL divergence"] * bool(original)), lines, text=(0, 1))
 
 
-def _print_notes(rows: list[_Row], layers: list[Tensor], arguments: argparse.Namespace) -> None:
-    weighted = "weighted by importance" if arguments.imatrix or arguments.save_imatrix else "unweighted"
+def _print_notes(rows: list[_Row], layers: Sequence[Sampled], is_file: bool, arguments: argparse.Namespace) -> None:
     if arguments.text:
-        say(f"\nEach row is the whole file that `qgen quantize` writes. The error is relative, and {weighted}.")
+        whole = (
+            "the whole file that `qgen quantize` writes" if is_file else "the layers' matrices; the rest is unchanged"
+        )
+        say(f"\nEach row describes {whole}. The error is relative, in the matrices' outputs.")
+        say(f"The text's first half calibrates, on the device {arguments.device}, and its second half is scored.")
     else:
+        weighted = "weighted by importance" if arguments.imatrix else "unweighted"
         say(f"\nThe error is relative, {weighted}, on a sample of the rows of the layers' {len(layers)} matrices.")
     rest = "the others get a format with a smaller block" if arguments.text else "the others are left out"
     for row in rows:
@@ -166,10 +219,10 @@ def _print_notes(rows: list[_Row], layers: list[Tensor], arguments: argparse.Nam
             say(f"{row.format.name} fits the columns of {count} of the {len(layers)} matrices; {rest}.")
 
 
-def _plot(path: Path, rows: list[_Row], model_name: str) -> None:
+def _plot(path: Path, rows: list[_Row], asked: list[Format], model_name: str) -> None:
     with drawing(path, model_name.replace("$", r"\$"), "bits a weight", "relative error") as axes:
         for is_asked, label, style in ((False, "built in", "oC7"), (True, "asked for", "DC3")):
-            if chosen := [row for row in rows if row.is_asked == is_asked]:
+            if chosen := [row for row in rows if (row.format in asked) == is_asked]:
                 axes.plot([row.bits for row in chosen], [row.error for row in chosen], style, label=label)
         for row in rows:
             axes.annotate(row.format.name, (row.bits, row.error), xytext=(5, 3), textcoords="offset points", size=8)

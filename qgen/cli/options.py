@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 
 from qgen.codegen.errors import Error
@@ -63,3 +64,16 @@ def cpu_or_cuda(text: str) -> str:
 def add_device(parser: argparse.ArgumentParser, choices: str = "cuda or cuda:N") -> None:
     parser.add_argument("--device", default="cuda", help=f"{choices} (default: cuda)")
     parser.add_argument("--arch", help="run the kernels of this architecture, such as sm_80; on a newer GPU, as PTX")
+
+
+def byte_count(text: str) -> int:
+    """Reads a size such as 4.2GB, 900MiB or 123456."""
+    if not (match := re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,15})?) ?(?:([kmgt])(i?))?b?", text.strip().lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 4.2GB or 900MiB")
+    return int(Fraction(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def positive_number(text: str) -> Fraction:
+    if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,15})?", text.strip()) or not Fraction(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number, such as 3.5")
+    return Fraction(text)

@@ -4,80 +4,107 @@ import argparse
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from qgen.cli.options import cpu_or_cuda, positive
+from qgen.cli.converting import (
+    add_conversion_arguments,
+    files_read,
+    load_imatrix,
+    overrides,
+    prepare_torch,
+    write_model,
+)
+from qgen.cli.options import byte_count, positive, positive_number
 from qgen.cli.outputs import add_force, check_outputs
 from qgen.cli.terminal import print_table, progress_bar, say, shape_text, size_text
 from qgen.codegen.errors import Error
-from qgen.codegen.format import Format, files_of
+from qgen.codegen.format import Format, files_of, load_format
+from qgen.codegen.text import read_text
+from qgen.convert.budget import Budget, usual_sensitivities, weight_count
 from qgen.convert.like import types_like
 from qgen.convert.mixes import Assignment, check_spelling, find_mix, mix_names
-from qgen.convert.model import Conversion, Outcome, convert_model, plan_conversion, relative_error
+from qgen.convert.model import Conversion, Outcome, plan_conversion, relative_error
 from qgen.convert.programs import formats_lacking
 from qgen.convert.recipe import Step, Target, is_plain, load_target, recipe
 from qgen.gguf.file import GgufFile, read_gguf
-from qgen.gguf.imatrix import Imatrix, read_imatrix
+from qgen.gguf.imatrix import Imatrix
+
+if TYPE_CHECKING:
+    from qgen.calibration.files import Calibration
+
+_FEW_BITS = 3  # below this, a model is ruined unless the quantizer knows something of its inputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", type=Path, metavar="IN.gguf")
-    parser.add_argument("output", type=Path, metavar="OUT.gguf")
-    choice = parser.add_mutually_exclusive_group(required=True)
+    add = parser.add_argument
+    add("input", type=Path, metavar="IN.gguf")
+    add("output", type=Path, metavar="OUT.gguf")
+    choose = parser.add_mutually_exclusive_group(required=True).add_argument
     format_help = f"a format's name, a .quant file, or one of llama.cpp's mixes: {', '.join(mix_names())}"
-    choice.add_argument("--format", metavar="F", help=format_help)
-    choice.add_argument("--like", type=Path, metavar="OTHER.gguf", help="give each tensor its type in this file")
-    parser.add_argument("--dry-run", action="store_true", help="print the plan and the size, and write nothing")
+    choose("--format", metavar="F", help=format_help)
+    choose("--like", type=Path, metavar="OTHER.gguf", help="give each tensor its type in this file")
+    choose("--size", type=byte_count, help="choose each tensor's format, for a file of at most this size, as in 4.2GB")
+    choose("--bits", type=positive_number, help="the same, for at most so many bits a weight, as in 3.5")
+    among_help = "the formats that --size and --bits choose from (default: llama.cpp's)"
+    add("--among", type=lambda text: text.split(","), default=[], metavar="F,F,...", help=among_help)
+    add("--text", type=Path, metavar="FILE", help="calibrate on this text, for a much better model; needs [torch]")
+    add("--chunks", type=positive, default=128, metavar="N", help="of 512 tokens of the text, at most (default: 128)")
+    add("--dry-run", action="store_true", help="print the plan and the size, and write nothing")
     add_force(parser, "overwrite OUT.gguf if it exists, and accept a model that is quantized already")
     add_conversion_arguments(parser)
 
 
-def add_conversion_arguments(parser: argparse.ArgumentParser) -> None:
-    """The options that `qgen compare` shares."""
-    tensor_help = "another format, or F16, BF16, F32 or keep, for some tensors, as in ffn_down=F or 'blk.[0-3].*=F'"
-    parser.add_argument("--tensor", type=_pair, action="append", default=[], metavar="PATTERN=FORMAT", help=tensor_help)
-    parser.add_argument("--pure", action="store_true", help="treat all matrices alike, even the output layer")
-    parser.add_argument("--imatrix", type=Path, metavar="FILE", help="an importance matrix from llama.cpp")
-    parser.add_argument("--device", type=cpu_or_cuda, default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
-    parser.add_argument("--threads", type=positive, metavar="N", help="use at most so many CPU cores (default: all)")
-
-
-def _pair(text: str) -> tuple[str, str]:
-    pattern, _, name = text.partition("=")
-    if not pattern or not name:
-        raise argparse.ArgumentTypeError(f"{text!r} is not PATTERN=FORMAT")
-    if find_mix(name):
-        raise argparse.ArgumentTypeError(f"{name} is a mix for a whole model, and a tensor takes one format")
-    return pattern, name
-
-
 def run(arguments: argparse.Namespace) -> None:
-    model, has_imatrix = read_gguf(arguments.input), bool(arguments.imatrix)
-    choice, sources = _choice(model, arguments)
-    inputs = [*sources, *files_read(model, [], arguments)]
+    model, knows_inputs = read_gguf(arguments.input), bool(arguments.imatrix or arguments.text)
+    choice, sources = _choice(model, arguments, knows_inputs)
+    inputs = [*sources, *model.paths, *files_read(arguments.among, arguments)]
     check_outputs([arguments.output], inputs, force=arguments.force or arguments.dry_run)
     quantized = next((tensor for tensor in model.values() if tensor.unscaled.format), None)
     if quantized and not arguments.force:
         cause = f"{arguments.input} is quantized already ({quantized.name} is in {quantized.type_name})"
         raise Error(f"{cause}, and errors add up; start from the F16, BF16 or F32 model, or give --force")
-    steps = steps_for(model, choice, arguments, has_imatrix)
-    file_type = choice.file_type if isinstance(choice, Assignment) else None
-    conversion = plan_conversion(model, steps, load_imatrix(arguments.imatrix, model), file_type)
+    imatrix = load_imatrix(arguments.imatrix, model)
+    calibration = _calibration(model, imatrix, arguments) if arguments.text else None
+    if isinstance(choice, Budget):
+        sensitivities = usual_sensitivities(model, imatrix) if not calibration else calibration.survey.sensitivities
+        choice = choice.assignment(sensitivities, arguments.device or "cpu", arguments.threads)
+    steps = recipe(model, choice, overrides(arguments), pure=arguments.pure, has_imatrix=knows_inputs)
+    conversion = plan_conversion(model, steps, imatrix, choice.file_type if isinstance(choice, Assignment) else None)
+    refusal = None if knows_inputs else _too_few_bits(conversion)
     if arguments.dry_run:
-        _print_plan(conversion, has_imatrix)
+        _print_plan(conversion, bool(arguments.imatrix) and not calibration)
+    elif refusal:
+        raise Error(refusal)
     else:
-        convert_with_progress(conversion, arguments.output, arguments, overwrite=arguments.force)
-        _print_outcomes(conversion, has_imatrix)
+        write_model(conversion, arguments.output, arguments, calibration, overwrite=arguments.force)
+        _print_outcomes(conversion, knows_inputs)
     before = size_text(sum(path.stat().st_size for path in model.paths))
     size = size_text(conversion.size) + f" ({conversion.size} bytes)" * arguments.dry_run
-    say(f"{arguments.output}: {size}, from {before}; {file_bits(conversion):.2f} bits a weight.")
+    say(f"{arguments.output}: {size}, from {before}; {conversion.bits:.2f} bits a weight.")
+    if calibration:
+        say(f"The calibration takes {shape_text(calibration.chunks.shape)} tokens, on the device {arguments.device}.")
+    elif arguments.size or arguments.bits:
+        say("The formats follow what is usual for each kind of tensor. With --text, they are chosen for this model.")
+    if refusal:
+        say(f"Without --dry-run, this is refused: {refusal}.")
     say(_programs_text(steps))
 
 
-def _choice(model: GgufFile, arguments: argparse.Namespace) -> tuple[Target | Assignment, list[Path]]:
-    """What --format or --like asks for, and the files that say so."""
+def _choice(
+    model: GgufFile, arguments: argparse.Namespace, knows_inputs: bool
+) -> tuple[Target | Assignment | Budget, list[Path]]:
+    """What --format, --like, --size or --bits asks for, and the files that say so."""
+    if arguments.pure and arguments.format is None:
+        option = "--like" if arguments.like else "--bits" if arguments.bits else "--size"
+        raise Error(f"--pure gives all matrices one format, and {option} gives each its own; leave one of them out")
+    if arguments.size is not None or arguments.bits:
+        if mix := next(filter(None, map(find_mix, arguments.among)), None):
+            raise Error(f"{mix.name} is a mix, and --among takes single formats, such as {mix.format.name}")
+        size = int(arguments.bits * weight_count(model) / 8) if arguments.bits else arguments.size
+        return Budget(model, size, list(map(load_format, arguments.among)), overrides(arguments)), []
+    if arguments.among:
+        raise Error("--among needs --size or --bits")
     if arguments.like:
-        if arguments.pure:
-            raise Error("--pure gives all matrices one format, and --like gives each its own; leave one of them out")
         other = read_gguf(arguments.like)
         return types_like(model, other), other.paths
     name = arguments.format
@@ -85,43 +112,35 @@ def _choice(model: GgufFile, arguments: argparse.Namespace) -> tuple[Target | As
         if arguments.pure:
             cause = f"--pure gives all matrices one format, and {mix.name} is a mix of several"
             raise Error(f"{cause}; leave --pure out, or give --format {mix.format.name}")
-        return mix.assignment(model, bool(arguments.imatrix)), []
+        return mix.assignment(model, knows_inputs), []
     if is_plain(name):
         return load_target(name), []
     check_spelling(name)
     return load_target(name), files_of(name)
 
 
-def files_read(model: GgufFile, formats: Sequence[str], arguments: argparse.Namespace) -> list[Path | None]:
-    names = [name for name in (*formats, *(name for _, name in arguments.tensor)) if not is_plain(name)]
-    return [*model.paths, arguments.imatrix, *(path for name in names for path in files_of(name))]
+def _calibration(model: GgufFile, imatrix: Imatrix, arguments: argparse.Namespace) -> "Calibration":
+    text, rounder = read_text(arguments.text), prepare_torch(arguments)
+    from qgen.calibration.files import Calibration
+    from qgen.calibration.hollow import HollowModel
+
+    try:
+        hollow = HollowModel(model, arguments.device)
+        cutter = hollow.cutter()
+    except Error as error:
+        raise Error(f"--text must run the model, and cannot: {error}. --imatrix works without running it") from None
+    return Calibration(hollow, cutter.chunks(text, arguments.chunks, arguments.text), imatrix, rounder, progress_bar)
 
 
-def steps_for(
-    model: GgufFile, default: Target | Assignment, arguments: argparse.Namespace, has_imatrix: bool
-) -> list[Step]:
-    overrides = [(pattern, load_target(name)) for pattern, name in arguments.tensor]
-    return recipe(model, default, overrides, pure=arguments.pure, has_imatrix=has_imatrix)
-
-
-def file_bits(conversion: Conversion) -> float:
-    """The bits a weight of the whole new file."""
-    return 8 * conversion.size / max(sum(math.prod(entry.shape) for entry in conversion.entries), 1)
-
-
-def load_imatrix(path: Path | None, model: GgufFile) -> Imatrix:
-    imatrix = read_imatrix(path) if path else {}
-    if imatrix and not any(name in model for name in imatrix):
-        raise Error(f"{path} is another model's: it names none of the tensors of {model.paths[0]}")
-    return imatrix
-
-
-def convert_with_progress(
-    conversion: Conversion, path: Path, arguments: argparse.Namespace, overwrite: bool = False, what: str = "Quantizing"
-) -> None:
-    weights = sum(math.prod(outcome.entry.shape) for outcome in conversion.outcomes if outcome.step.target is not None)
-    with progress_bar(what, weights) as advance:
-        convert_model(conversion, path, arguments.device, advance, overwrite, arguments.threads)
+def _too_few_bits(conversion: Conversion) -> str | None:
+    """Goes by the layers' matrices that are converted, since a small model's embedding would hide their few bits."""
+    converted = [outcome.entry for outcome in conversion.outcomes if outcome.step.target is not None]
+    entries = [entry for entry in converted if entry.name.startswith("blk.")] or converted
+    size, weights = sum(entry.size for entry in entries), sum(math.prod(entry.shape) for entry in entries)
+    if 8 * size >= _FEW_BITS * weights:
+        return None
+    cause = f"the matrices would get {math.floor(800 * size / weights) / 100:.2f} bits a weight"
+    return f"{cause}, and below {_FEW_BITS} a model is ruined unless its inputs are known; give --text or --imatrix"
 
 
 def _print_plan(conversion: Conversion, has_imatrix: bool) -> None:
@@ -161,5 +180,5 @@ def _cells(outcome: Outcome) -> tuple[str, ...]:
 
 
 def _notes(outcome: Outcome, has_imatrix: bool) -> str:
-    lacks = has_imatrix and outcome.importance is None and outcome.step.target is not None
+    lacks = has_imatrix and outcome.importance is None and not outcome.calibrated and outcome.step.target is not None
     return "; ".join(filter(None, (outcome.step.note, "no importance" * lacks)))

@@ -30,6 +30,7 @@ class Outcome:
     importance: Array | None
     squared_error: float = 0
     energy: float = 0
+    calibrated: Path | None = None  # a file with its bytes, if a calibration has made them already
 
     @property
     def type_name(self) -> str:
@@ -55,6 +56,11 @@ class Conversion:
     @property
     def size(self) -> int:
         return gguf_size(self.metadata, self.entries, self.alignment)
+
+    @property
+    def bits(self) -> float:
+        """The bits a weight of the whole file."""
+        return 8 * self.size / max(sum(math.prod(entry.shape) for entry in self.entries), 1)
 
 
 def plan_conversion(model: GgufFile, steps: Sequence[Step], imatrix: Imatrix, kind: int | None = None) -> Conversion:
@@ -96,7 +102,7 @@ def _entry(step: Step, ids: dict[Format, int]) -> Entry:
 
 def _slabs(outcome: Outcome, size: int) -> Iterator[slabs.Slab]:
     tensor, target, importance = outcome.step.tensor, outcome.step.target, outcome.importance
-    if target is None:
+    if target is None or outcome.calibrated:
         return
     rows, step = math.prod(tensor.shape[:-1]), max(1, size // tensor.shape[-1])
     for first in range(0, rows, step):
@@ -108,8 +114,8 @@ def _slabs(outcome: Outcome, size: int) -> Iterator[slabs.Slab]:
 def _pieces(
     outcome: Outcome, converted: Generator[slabs.Converted, None, None], advance: Callable[[int], None]
 ) -> Iterator[Array]:
-    if outcome.step.target is None:
-        data = outcome.step.tensor.packed.reshape(-1)
+    if outcome.step.target is None or outcome.calibrated:
+        data = np.memmap(outcome.calibrated, mode="r") if outcome.calibrated else outcome.step.tensor.packed.reshape(-1)
         yield from (data[at : at + _COPIED_BYTES] for at in range(0, len(data), _COPIED_BYTES))
         return
     left = outcome.entry.size

@@ -55,9 +55,9 @@ class Rule:
         """The tensors that the rule holds for. `so_far` has the formats that the earlier rules have given."""
         if not self._holds_for_model(request):
             return []
-        model, tensors = request.model, _of_kind(request, self.kind)
-        total = len(tensors) if self.counting == "tensors" else _count(model, Keys.LLM.BLOCK_COUNT)
-        by_layer = self.counting == "layers" and _count(model, Keys.LLM.EXPERT_COUNT) > 1
+        model, tensors = request.model, of_kind(request.model, request.matrices, self.kind)
+        total = len(tensors) if self.counting == "tensors" else count_of(model, Keys.LLM.BLOCK_COUNT)
+        by_layer = self.counting == "layers" and count_of(model, Keys.LLM.EXPERT_COUNT) > 1
         positions = map(_layer, tensors) if by_layer else range(len(tensors))
         return [
             tensor.name
@@ -70,13 +70,13 @@ class Rule:
 
     def _holds_for_model(self, request: Request) -> bool:
         model = request.model
-        heads, experts = _count(model, Keys.Attention.HEAD_COUNT), _count(model, Keys.LLM.EXPERT_COUNT)
+        heads, experts = count_of(model, Keys.Attention.HEAD_COUNT), count_of(model, Keys.LLM.EXPERT_COUNT)
         return (
             _is_allowed(request.name, self.asked, self.not_asked)
             and _is_allowed(architecture(model), self.architectures, self.not_architectures)
             and self.imatrix in (None, request.has_imatrix)
-            and self.layers in (None, _count(model, Keys.LLM.BLOCK_COUNT))
-            and self.shared_heads <= heads // (_count(model, Keys.Attention.HEAD_COUNT_KV) or heads or 1)
+            and self.layers in (None, count_of(model, Keys.LLM.BLOCK_COUNT))
+            and self.shared_heads <= heads // (count_of(model, Keys.Attention.HEAD_COUNT_KV) or heads or 1)
             and self.experts in (None, experts)
             and self.least_experts <= experts
         )
@@ -98,12 +98,12 @@ def _is_allowed(name: str | None, only: Sequence[str], never: Sequence[str]) -> 
     return (not only or name in only) and name not in never
 
 
-def _of_kind(request: Request, kind: str) -> list[Tensor]:
+def of_kind(model: GgufFile, matrices: Sequence[Tensor], kind: str) -> list[Tensor]:
     """In llama.cpp's order, which does not depend on the file's."""
     kinds = built_in_data("mixes/kinds.toml")
-    if not any(name in request.model for name in kinds["output"]):
+    if not any(name in model for name in kinds["output"]):
         kinds = kinds | {"output": kinds["embedding"], "embedding": []}
-    tensors = [tensor for tensor in request.matrices if matches_any(tensor.name, kinds[kind])]
+    tensors = [tensor for tensor in matrices if matches_any(tensor.name, kinds[kind])]
     return sorted(tensors, key=lambda tensor: (_layer(tensor), tensor.name))
 
 
@@ -112,7 +112,7 @@ def _layer(tensor: Tensor) -> int:
     return int(match[1]) if (match := _LAYER.match(tensor.name)) else -1
 
 
-def _count(model: GgufFile, key: str) -> int:
+def count_of(model: GgufFile, key: str) -> int:
     """0 if the model lacks the key. Where there is a count for each layer, the first layer's, as in llama.cpp."""
     value = model.metadata.get(key.format(arch=architecture(model)))
     first = value[0] if isinstance(value, list) and value else value

@@ -3,19 +3,26 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from typing import Protocol
 
 from qgen.codegen.format import Format
+from qgen.codegen.language.expressions import Array
 from qgen.convert import slabs
-from qgen.gguf.file import Tensor
-from qgen.gguf.imatrix import Imatrix, importance_of
+from qgen.gguf.imatrix import Imatrix, Named, importance_of
 from qgen.runtime.verify.checks import spread
 
 _SAMPLED_WEIGHTS = 1 << 21  # of a model, unless that leaves a tensor fewer than _LEAST_ROWS
 _LEAST_ROWS = 8
 
 
+class Sampled(Named, Protocol):
+    """A GGUF file's tensor, or other weights that give some of their rows."""
+
+    def rows(self, which: Array) -> Array: ...
+
+
 def sampled_errors(
-    tensors: Mapping[Format, Sequence[Tensor]], imatrix: Imatrix, device: str, threads: int | None = None
+    tensors: Mapping[Format, Sequence[Sampled]], imatrix: Imatrix, device: str, threads: int | None = None
 ) -> Iterator[float]:
     """The relative error of each format on its tensors."""
     work = (slab for fmt, own in tensors.items() for slab in _samples(fmt, own, imatrix))
@@ -24,7 +31,7 @@ def sampled_errors(
             yield slabs.relative_error([(math.prod(tensor.shape), *next(done)[1:]) for tensor in own])
 
 
-def _samples(fmt: Format, tensors: Sequence[Tensor], imatrix: Imatrix) -> Iterator[slabs.Slab]:
+def _samples(fmt: Format, tensors: Sequence[Sampled], imatrix: Imatrix) -> Iterator[slabs.Slab]:
     share = _SAMPLED_WEIGHTS / sum(math.prod(tensor.shape) for tensor in tensors)
     for tensor in tensors:
         count = math.prod(tensor.shape[:-1])

@@ -6,9 +6,10 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,6 +110,13 @@ def _end_with_parent() -> None:
 
 
 def on_gpu(slabs: Iterable[Slab], device: str) -> Generator[Converted, None, None]:
+    with cupy_on(device) as cupy:
+        yield from (convert(slab, cupy) for slab in slabs)
+
+
+@contextmanager
+def cupy_on(device: str) -> Iterator[Any]:
+    """Gives the module CuPy, with that GPU as its current one."""
     ordinal = open_device(device).ordinal
     try:
         import cupy
@@ -116,6 +124,6 @@ def on_gpu(slabs: Iterable[Slab], device: str) -> Generator[Converted, None, Non
         raise Error("quantizing on a GPU needs CuPy; install qgen with the extra [cupy]") from None
     try:
         with cupy.cuda.Device(ordinal):
-            yield from (convert(slab, cupy) for slab in slabs)
+            yield cupy
     except cupy.cuda.memory.OutOfMemoryError:
-        raise Error("out of GPU memory: quantizing needs about 2 GB") from None
+        raise Error("out of GPU memory: quantizing needs about 2 GB, and more with a text or other inputs") from None

@@ -3,18 +3,27 @@
 import struct
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from gguf import GGMLQuantizationType, Keys
 
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
-from qgen.gguf.file import GgufFile, Tensor, read_gguf
+from qgen.gguf.file import GgufFile, read_gguf
 from qgen.gguf.header import starts_as_gguf
 from qgen.gguf.writer import Entry, encoded, write_gguf
 
 Imatrix = Mapping[str, Array]  # by tensor name: one value for each column of each expert
 _SUMS, _COUNTS = ".in_sum2", ".counts"
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
 
 
 def read_imatrix(path: Path) -> Imatrix:
@@ -28,7 +37,7 @@ def read_imatrix(path: Path) -> Imatrix:
     return imatrix
 
 
-def importance_of(tensor: Tensor, imatrix: Imatrix) -> Array | None:
+def importance_of(tensor: Named, imatrix: Imatrix) -> Array | None:
     """[matrices, columns]"""
     if (values := imatrix.get(tensor.name)) is None:
         return None

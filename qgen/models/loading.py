@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+import ml_dtypes
+import numpy as np
 import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
@@ -37,7 +39,7 @@ def load_model(path: str | os.PathLike[str], device: Any = "cuda", dtype: torch.
 def build_model(file: GgufFile, device: Any, dtype: Any, *, packed: bool) -> Any:
     """On the device "meta", the model has its layers, shapes and formats, and no weights are read."""
     architecture, vocabulary = architecture_of(file), Vocabulary(file)
-    config, device = config_of(file, vocabulary), _checked_device(device)
+    config, device = config_of(file, vocabulary), checked_device(device)
     has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     dtype = getattr(torch, type_name(dtype or ("bfloat16" if has_bfloat16 else "float32")))
     with torch.device("meta"):
@@ -50,7 +52,7 @@ def build_model(file: GgufFile, device: Any, dtype: Any, *, packed: bool) -> Any
     return model.eval()
 
 
-def _checked_device(name: Any) -> torch.device:
+def checked_device(name: Any) -> torch.device:
     try:
         device = torch.device(name)
     except (RuntimeError, TypeError):
@@ -60,6 +62,24 @@ def _checked_device(name: Any) -> torch.device:
     if device.type == "cuda":
         open_device(device)
     return torch.empty(0, device=device).device
+
+
+def rotary_of(file: GgufFile, tensors: Tensors, kind: Any, config: Any) -> Any:
+    """The module that gives the angles. Llama 3 stretches its frequencies, and its files hold the factors."""
+    rotary = kind(config)
+    rotary.attention_scaling *= rope_gain(keys_of(file))
+    if _ROPE_FACTORS in tensors:
+        factors = torch.from_numpy(tensors.take(_ROPE_FACTORS, rotary.inv_freq.shape).values().astype(np.float32))
+        rotary.inv_freq, rotary.original_inv_freq = rotary.inv_freq / factors, rotary.inv_freq / factors
+    return rotary
+
+
+def dense_values(stored: Stored, device: torch.device) -> torch.Tensor:
+    """Plain numbers keep their type, since torch converts them much faster than NumPy, and on the device."""
+    values = stored.values()
+    if values.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16).to(device)
+    return torch.from_numpy(values).to(device)
 
 
 class _Filler:
@@ -76,7 +96,7 @@ class _Filler:
     ) -> None:
         self.architecture, self.model, self.config = architecture, model, model.config
         self.device, self.dtype, self.keeps_packed = device, dtype, packed
-        self.keys, self.tensors = keys_of(file), Tensors(file, architecture, model.config)
+        self.file, self.tensors = file, Tensors(file, architecture, model.config)
 
     def fill(self) -> None:
         architecture, layer_count = self.architecture, self.config.num_hidden_layers
@@ -92,7 +112,7 @@ class _Filler:
         if architecture.rotary:
             self._fill_rotary(architecture.rotary)
         if unused := self.tensors.unused:
-            raise Error(f"{self.keys.path} has {min(unused)}, for which a {type(self.model).__name__} has no place")
+            raise Error(f"{self.file.paths[0]} has {min(unused)}, for which a {type(self.model).__name__} has no place")
 
     def _fill_part(self, stem: str, path: str) -> None:
         module = self.model.get_submodule(path)
@@ -154,12 +174,7 @@ class _Filler:
             self.model.set_submodule(path, GatedMlp(mlp.gate_proj, mlp.up_proj, mlp.down_proj, self.config.hidden_act))
 
     def _fill_rotary(self, path: str) -> None:
-        """Llama 3 stretches its frequencies, and its files hold the factors."""
-        rotary = type(self.model.get_submodule(path))(self.config)
-        rotary.attention_scaling *= rope_gain(self.keys)
-        if _ROPE_FACTORS in self.tensors:
-            factors = torch.from_numpy(self.tensors.take(_ROPE_FACTORS, rotary.inv_freq.shape).dequantize())
-            rotary.inv_freq, rotary.original_inv_freq = rotary.inv_freq / factors, rotary.inv_freq / factors
+        rotary = rotary_of(self.file, self.tensors, type(self.model.get_submodule(path)), self.config)
         self.model.set_submodule(path, rotary.to(self.device))
 
     def _stays_packed(self, stored: Stored) -> bool:
@@ -177,4 +192,4 @@ class _Filler:
     def _dense(self, stored: Stored) -> torch.Tensor:
         if self.device.type == "meta":
             return torch.empty(stored.shape, dtype=self.dtype, device=self.device)
-        return torch.from_numpy(stored.dequantize()).to(self.dtype).to(self.device)
+        return dense_values(stored, self.device).to(self.dtype)

@@ -29,12 +29,13 @@ class Stored(NamedTuple):
         packed = self.tensor.packed
         return packed.reshape(*self.shape[:-2], -1, packed.shape[-1])[..., self.rows, :]
 
-    def dequantize(self) -> Array:
+    def values(self) -> Array:
+        """A new array: plain numbers in the type in which they are stored, and others as float32."""
         columns = self.shape[-1] if len(self.shape) > 1 else 1
-        matrices = self.tensor.dequantize().reshape(*self.shape[:-2], -1, columns)
+        matrices = self.tensor.rows().reshape(*self.shape[:-2], -1, columns)
         values = matrices[..., self.rows, :]
         is_share = values.size < matrices.size  # a view of it would keep the whole fused tensor in memory
-        return np.array(values, order="C", copy=is_share or None).reshape(self.shape)
+        return np.array(values, order="C", copy=is_share or not values.flags.writeable or None).reshape(self.shape)
 
 
 class Tensors:

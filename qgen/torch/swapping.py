@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, load_format
 from qgen.convert.recipe import matches, substitute
-from qgen.convert.slabs import CPU_WEIGHTS, GPU_WEIGHTS, Slab, convert, on_gpu
+from qgen.convert.slabs import CPU_WEIGHTS, GPU_WEIGHTS, Converted, Slab, convert, on_gpu
 from qgen.torch.adapters import decode_stored_copy
 from qgen.torch.dense_output import DenseOutputLayer
 from qgen.torch.hooks import check_hooks_can_move, move_hooks
@@ -31,23 +31,27 @@ def quantize_model(
     *,
     skip: Collection[str] = (),
     importance: Mapping[str, Tensor] | None = None,
+    calibration: Iterable[Any] | None = None,
     device: Any = "cpu",
 ) -> nn.Module:
     """Swaps each `nn.Linear`, GPT-2 `Conv1D` and set of experts for a packed layer, in place, and returns the model.
 
     It leaves alone the layers whose names match a glob in `skip`, subclasses of those two, routers, adapters, and
     layers whose weights belong to another module too, such as a tied output. Packed layers keep the dense ones' hooks.
-    `importance` gives layers, by name, a value for each column. The search runs on `device`. If anything is refused,
-    the model is left as it was.
+    `importance` gives layers, by name, a value for each column. `calibration` is batches of the model's inputs, on
+    which the layers are quantized with error feedback. The search runs on `device`. If anything is refused, the model
+    is left as it was.
     """
     fmt = format if isinstance(format, Format) else load_format(format)
     modules = dict(model.named_modules(remove_duplicate=False))
     patterns, importance = [skip] if isinstance(skip, str) else list(skip), importance or {}
     _check_names(modules, patterns, importance)
-    chosen = _chosen(modules, patterns)
+    chosen = layers_to_pack(modules, patterns)
     for name, module in chosen.items():
         check_hooks_can_move(name, module)
     packer = _Packer(fmt, str(device), _importance_by_weights(modules, importance))
+    if calibration is not None:
+        packer.calibrate(model, chosen, calibration)
     outputs = {part.get_output_embeddings() for part in model.modules() if isinstance(part, PreTrainedModel)}
     layers: dict[nn.Module, nn.Module] = {}
     for name, module in chosen.items():
@@ -94,7 +98,7 @@ def _nearest(wrong: str, names: Iterable[str]) -> str:
     return f"; the nearest name is {close[0]!r}" if close else ""
 
 
-def _chosen(modules: Mapping[str, nn.Module], patterns: list[str]) -> dict[str, nn.Module]:
+def layers_to_pack(modules: Mapping[str, nn.Module], patterns: list[str]) -> dict[str, nn.Module]:
     adapters = tuple(
         f"{name}.{part}.".removeprefix(".")
         for name, module in modules.items()
@@ -124,6 +128,21 @@ def _importance_by_weights(modules: Mapping[str, nn.Module], importance: Mapping
     return sums
 
 
+def _check_has_values(name: str, weights: Tensor) -> None:
+    if weights.is_meta:
+        raise Error(f"layer {name} is on the meta device, and has no weights")
+
+
+def _by_matrix(name: str, importance: Tensor | None, weights: Tensor) -> Tensor | None:
+    """[matrices, columns]"""
+    if importance is None:
+        return None
+    shape = math.prod(weights.shape[:-2]), weights.shape[-1]
+    if importance.shape not in (shape, shape[1:]) or not (importance.isfinite() & (importance >= 0)).all():
+        raise Error(f"the importance of {name} needs one finite value, not negative, for each of {shape[1]} columns")
+    return importance.expand(shape)
+
+
 class _Packer:
     """Makes packed layers, and gathers warnings about those that it cannot make as wished."""
 
@@ -131,6 +150,27 @@ class _Packer:
         self.wish, self.device, self.importance = wish, device, importance
         self.notes: dict[str, None] = {}  # a set that keeps its order
         self._done: dict[int, Packed] = {}
+        self._calibrated: dict[str, Converted] | None = None  # by the paths of calibration/matrices.py
+
+    def calibrate(self, model: nn.Module, chosen: Mapping[str, nn.Module], batches: Iterable[Any]) -> None:
+        """Weights that serve under several names are calibrated under the first, under which they are packed."""
+        from qgen.calibration.matrices import matrix_at, paths_of  # these build on this package
+        from qgen.calibration.modules import calibrated
+        from qgen.calibration.rounding import Rounder
+        from qgen.calibration.sequence import Target
+
+        targets: dict[tuple[int, str], Target] = {}
+        for name, module in chosen.items():
+            matrices = {path: matrix_at(model, path) for path in paths_of(name, module)}
+            if not all(matrix.weights.numel() and self._format_for(matrix.weights) for matrix in matrices.values()):
+                continue
+            for path, matrix in matrices.items():
+                _check_has_values(name, weights := matrix.weights)
+                fmt, importance = self._format_for(weights), self.importance.get(key := id(matrix.parameter))
+                assert fmt
+                targets.setdefault((key, matrix.part), Target(path, fmt, _by_matrix(path, importance, weights)))
+        rounder = Rounder(self.device, torch.get_num_threads())
+        self._calibrated = calibrated(model, {target.name: target for target in targets.values()}, batches, rounder)
 
     def linear(self, name: str, module: Any, kind: type[Linear]) -> Linear | None:
         key, is_conv1d = id(module.weight), isinstance(module, Conv1D)
@@ -138,7 +178,7 @@ class _Packer:
         if not weights.numel() or not (fmt := self._format_for(weights)):
             return None
         if key not in self._done:
-            self._done[key] = self._pack(name, fmt, weights, self.importance.get(key))
+            self._done[key] = self._pack(name, name, fmt, weights, self.importance.get(key))
         return kind(self._done[key], module.bias, stands_for_conv1d=is_conv1d)
 
     def experts(self, name: str, module: Any) -> Experts | None:
@@ -152,8 +192,10 @@ class _Packer:
             return None
         given = (self.importance.get(id(stack)) for stack in stacks)
         inner, outer = (values[:, None] if values is not None and values.ndim == 2 else values for values in given)
-        gate, up = (self._pack(f"{name}.gate_up_proj", inner_format, half, inner) for half in gate_up.chunk(2, dim=1))
-        return Experts(gate, up, self._pack(f"{name}.down_proj", outer_format, down, outer), activation)
+        halves = zip((f"{name}.gate_proj", f"{name}.up_proj"), gate_up.chunk(2, dim=1), strict=True)
+        gate, up = (self._pack(f"{name}.gate_up_proj", path, inner_format, half, inner) for path, half in halves)
+        last = f"{name}.down_proj"
+        return Experts(gate, up, self._pack(last, last, outer_format, down, outer), activation)
 
     def _format_for(self, weights: Tensor) -> Format | None:
         columns = weights.shape[-1]
@@ -164,9 +206,12 @@ class _Packer:
         self.notes[f"layers of {columns} columns do not fit {self.wish.name}, and {outcome}"] = None
         return fmt
 
-    def _pack(self, name: str, fmt: Format, weights: Tensor, importance: Tensor | None) -> Packed:
-        if weights.is_meta:
-            raise Error(f"layer {name} is on the meta device, and has no weights")
+    def _pack(self, name: str, path: str, fmt: Format, weights: Tensor, importance: Tensor | None) -> Packed:
+        _check_has_values(name, weights)
+        if self._calibrated is not None:
+            if path in self._calibrated:
+                return Packed(fmt, self._calibrated.pop(path).packed, weights.device, weights.dtype)
+            self.notes[f"no batch of the calibration reaches {name}, which is quantized without it"] = None
         slabs = self._slabs(name, fmt, weights.detach(), importance)
         converted = map(convert, slabs) if self.device == "cpu" else on_gpu(slabs, self.device)
         packed = np.concatenate([slab.packed for slab in converted]).reshape(*weights.shape[:-1], -1)

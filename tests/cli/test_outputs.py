@@ -34,7 +34,7 @@ def test_swapped_arguments_lose_nothing(run):
     run(*QUANTIZE)
     assert "in.gguf exists; --force" in run("quantize", "out.gguf", "in.gguf", "--format", "Q4_0", status=1)
     assert Path("in.gguf").read_bytes() == original
-    again = ("quantize", "out.gguf", "again.gguf", "--format", "Q2_K")
+    again = ("quantize", "out.gguf", "again.gguf", "--format", "Q3_K")
     assert "out.gguf is quantized already" in run(*again, status=1)
     assert "from Q4_0" in run(*again, "--force")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from models import changed_model, english, llama_cpp, real_model, tiny_model, write_model
+from models import english, llama_cpp, real_model, write_model
 from support import MY3, ROOT, assert_same_bits, shared
 
 import qgen
@@ -158,7 +158,9 @@ def test_a_spec_that_means_a_built_in_format_is_written_as_that(run):
 )
 def test_the_file_type_and_the_programs_that_run_the_file(run, name, file_type, programs):
     Path("fake.quant").write_text(MY3.replace("MY3", "Q4_0"))
-    assert run("quantize", "in.gguf", "out.gguf", "--format", name, "--tensor", "ffn_down=keep").endswith(programs)
+    write_imatrix(Path("i.dat"), {EXPERTS: (IMPORTANCE, np.ones(3))}, "text", 1, 1)
+    options = "--format", name, "--tensor", "ffn_down=keep", "--imatrix", "i.dat"
+    assert run("quantize", "in.gguf", "out.gguf", *options).endswith(programs)
     assert qgen.read_gguf("out.gguf").metadata.get("general.file_type") == file_type
 
 
@@ -224,29 +226,6 @@ def test_a_formats_row_does_not_depend_on_the_others(run):
     alone, together = (run("compare", "in.gguf", "Q4_0", *more, "--nearby", "0") for more in ([], ["Q4_K"]))
     assert re.search(r"Q4_0 4.500 \S+", alone)[0] in together
     assert "Q4_K fits the columns of 2 of the 4 matrices" in together
-
-
-def fuse_attention(tensors):
-    tensors["blk.0.attn_qkv.weight"] = np.vstack([tensors.pop(f"blk.0.attn_{part}.weight") for part in "qkv"])
-
-
-def test_compare_scores_the_file_that_quantize_writes(run, tmp_path, monkeypatch):
-    tiny_model(tmp_path / "m.gguf", "llama", num_hidden_layers=1, hidden_size=64, intermediate_size=256)
-    changed_model(tmp_path / "m.gguf", edit=fuse_attention).replace("m.gguf")
-    from qgen.torch.evaluation import Evaluation
-
-    scored, score = [], Evaluation.score
-    monkeypatch.setattr(Evaluation, "score", lambda self, path: scored.append(path.read_bytes()) or score(self, path))
-    Path("text.txt").write_text(english(300))
-    printed = run("compare", "m.gguf", "Q4_K", "--nearby", "0", "--text", "text.txt", "--save-imatrix", "i.gguf")
-    summary = run("quantize", "m.gguf", "out.gguf", "--format", "Q4_K", "--imatrix", "i.gguf")
-    assert scored == [Path("out.gguf").read_bytes()]
-    assert set(read_imatrix(Path("i.gguf"))) == {
-        name for name in qgen.read_gguf("m.gguf") if re.match(r"blk(?!.*norm)", name)
-    }
-    bits, error = re.search(r"Q4_K (\S+) (\S+)", printed).groups()
-    assert f"error of {error};" in summary
-    assert float(bits) == pytest.approx(float(re.search(r"(\S+) bits a weight", summary)[1]), abs=0.006)
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "cp1252"])

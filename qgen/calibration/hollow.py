@@ -1,0 +1,71 @@
+"""A GGUF file as a transformers model that holds the weights of only one layer at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qgen.calibration.matrices import matrix_at, residuals_of
+from qgen.calibration.replay import Batch
+from qgen.calibration.sequence import Subject
+from qgen.calibration.text import Cutter
+from qgen.gguf.file import GgufFile
+from qgen.models.architectures import architecture_of
+from qgen.models.loading import build_model, checked_device, dense_values, rotary_of
+from qgen.models.tensors import Stored, Tensors
+from qgen.models.tokenizing import build_tokenizer
+
+
+class HollowModel:
+    """Its chain is the embedding and the layers. `stored` has each part's weights in the file, by the part's path."""
+
+    def __init__(self, file: GgufFile, device: str) -> None:
+        self.file, self.architecture, self.device = file, architecture_of(file), checked_device(device)
+        self.model: Any = build_model(file, "meta", torch.float32, packed=False).requires_grad_(False)
+        model, architecture, config = self.model, self.architecture, self.model.config
+        self.embedding, self.output = model.get_input_embeddings(), model.get_output_embeddings()
+        self.chain: list[nn.Module] = [self.embedding, *model.get_submodule(architecture.layers)]
+        self.is_tied: bool = config.tie_word_embeddings
+        self.stored: dict[str, Stored] = {}
+        self._biases: dict[str, Stored] = {}
+        tensors = Tensors(file, architecture, config)
+        for stem, path in architecture.parts(config.num_hidden_layers):
+            matrix, source = matrix_at(model, path), "token_embd" if stem == "output" and self.is_tied else stem
+            self.stored[path] = tensors.take(f"{source}.weight", tuple(matrix.weights.shape))
+            if (bias := getattr(matrix.module, "bias", None)) is not None:
+                self._biases[path] = tensors.take(f"{stem}.bias", tuple(bias.shape))
+        for part in map(model.get_submodule, architecture.outer_parts.values()):
+            if part not in (self.embedding, self.output):
+                self._load(part)
+        if architecture.rotary:
+            rotary = rotary_of(file, tensors, type(model.get_submodule(architecture.rotary)), config)
+            model.set_submodule(architecture.rotary, rotary.to(self.device))
+        if self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0):
+            model.forward = torch.autocast("cuda", torch.bfloat16, cache_enabled=False)(model.forward)
+
+    def cutter(self) -> Cutter:
+        return Cutter(build_tokenizer(self.file), self.model.config.max_position_embeddings)
+
+    def subject(self, chunks: Tensor, at_once: int) -> Subject:
+        batches = [Batch((ids,), {"use_cache": False}) for ids in chunks.to(self.device).split(at_once)]
+        return Subject(self.model, self.chain, batches, residuals_of(self.chain, self.architecture), self.loaded)
+
+    @contextmanager
+    def loaded(self, link: nn.Module | None) -> Iterator[None]:
+        """Holds the weights of a link, or with None, those of the output layer."""
+        module = self.output if link is None else link
+        self._load(module)
+        try:
+            yield
+        finally:
+            module.to_empty(device="meta")
+
+    def _load(self, module: nn.Module) -> None:
+        members = set(module.to_empty(device=self.device).modules())
+        for path, stored in self.stored.items():
+            if (matrix := matrix_at(self.model, path)).module in members:
+                matrix.weights.copy_(dense_values(stored, self.device))
+                if path in self._biases:
+                    matrix.module.bias.detach().copy_(dense_values(self._biases[path], self.device))
