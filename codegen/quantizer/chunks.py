@@ -1,6 +1,7 @@
 """Weights to packed rows, for any format, on NumPy or CuPy arrays."""
 
 import math
+from collections.abc import Iterator
 
 import ml_dtypes
 import numpy as np
@@ -12,32 +13,45 @@ from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.quantizer.arrays import Module
 from qgen.codegen.quantizer.blas import one_blas_thread
-from qgen.codegen.quantizer.candidates import best_fields
+from qgen.codegen.quantizer.candidates import Raws, best_fields
 
 _LEAST_IMPORTANCE = 1e-6  # of a group's largest, so that no weight is free to go anywhere
 
 
 def quantize(spec: Spec, values: Array, importance: Array | None = None) -> Array:
     values = checked_weights(values)
-    xp, columns, leading = module_of(values), values.shape[-1], values.shape[:-1]
-    packed: Array = xp.empty((math.prod(leading), spec.row_bytes(columns)), np.uint8)
+    *leading, columns = values.shape
+    packed: Array = module_of(values).empty((math.prod(leading), spec.row_bytes(columns)), np.uint8)
+    for rows, raws in _searched(spec, values, importance):
+        packed[rows] = pack_nearest(spec, raws)
+    return packed.reshape(*leading, packed.shape[1])
+
+
+def fields(spec: Spec, values: Array, importance: Array) -> Raws:
+    """The raw fields that `quantize` would pack."""
+    found = [raws for _, raws in _searched(spec, values, importance)]
+    return {name: module_of(values).concatenate([raws[name] for raws in found]) for name in found[0]}
+
+
+def _searched(spec: Spec, values: Array, importance: Array | None) -> Iterator[tuple[slice, Raws]]:
+    """The raw fields of a few rows at a time."""
+    xp, (*leading, columns) = module_of(values), values.shape
     importance, sources = _checked_importance(xp, importance, values.shape)
-    step = max(1, _chunk_weights(xp, spec) // columns)
-    for start in range(0, len(packed), step):
-        rows = xp.arange(start, min(start + step, len(packed)))
-        where = xp.unravel_index(rows, leading) if leading else (None,)  # copies no more than these rows
+    step = max(1, _chunk_weights(xp) // columns)
+    for start in range(0, math.prod(leading), step):
+        end = min(start + step, math.prod(leading))
+        where = xp.unravel_index(xp.arange(start, end), tuple(leading)) if leading else (None,)
         with np.errstate(all="ignore"), one_blas_thread():
-            chunk = values[where].astype(np.float32, copy=False)
+            chunk = values[where].astype(np.float32, copy=False)  # copies no more than these rows
             if not xp.isfinite(chunk).all():
                 raise Error("the weights hold a NaN, an infinity, or a number beyond float32")
             used, places = xp.unique(sources[where], return_inverse=True)
             raws = best_fields(spec, chunk, _normalized(spec, importance[used])[places])
-            packed[start : start + step] = pack_nearest(spec, raws)
-    return packed.reshape(*leading, packed.shape[1])
+        yield slice(start, end), raws
 
 
-def _chunk_weights(xp: Module, spec: Spec) -> int:
-    """How many weights to search at once. On a CPU they fit its cache, unless a large grid needs many per bucket."""
+def _chunk_weights(xp: Module) -> int:
+    """How many weights to search at once. On a CPU they fit its cache."""
     return 1 << 18 if xp is np else 1 << 24
 
 
