@@ -8,13 +8,13 @@ import numpy as np
 
 from qgen.codegen.language.codebook import Codebook
 from qgen.codegen.language.expressions import Array
-from qgen.codegen.language.fields import split_joined
+from qgen.codegen.language.fields import split_joined, total_bits
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.quantizer.loops.book import CELLS, PLACE_BITS, Book
 
 MOST_VARIANTS = 16  # that are tried
 _MOST_DIGIT_LISTS = 3**8
-_ROUGH_PLACES, _FINE_PLACES = 32, 128  # of a list that digits number
+_ROUGH_PLACES, _FINE_PLACES = 4, 16  # for each weight of a code, in a list that digits number
 _SEARCHED_WHOLE = 1024  # entries, if there are no digits
 _OVERLAP = 12  # the lists round centres that an entry lies in, on average
 _VECTOR = 32  # a list has a multiple of this many places, which a CPU searches at once
@@ -48,6 +48,18 @@ def tried_variants(book: Codebook) -> Array:
     return tried
 
 
+def with_digits(book: Codebook) -> Codebook:
+    """The codebook with a one-bit field of its codes taken as a variant, if only that lets digits number its lists."""
+    if book.variant_fields or _base_of(book.levels):
+        return book
+    for place, field in enumerate(book.code_fields):
+        if field.bits == 1 and len(book.code_fields) > 1:
+            halves = book.levels.reshape(-1, 2, 1 << total_bits(book.code_fields[:place]), book.width).swapaxes(0, 1)
+            if _base_of(levels := halves.reshape(2, -1, book.width)):
+                return Codebook(tuple(other for other in book.code_fields if other != field), (field,), levels)
+    return book
+
+
 def arranged(spec: Spec, variants: Array) -> Books:
     """The books, on the host, for these variants of the spec's codebook."""
     book, words = spec.codebook, _gray_words(spec)
@@ -60,8 +72,7 @@ def arranged(spec: Spec, variants: Array) -> Books:
     codes = np.stack([np.pad(own, (0, max(map(len, distinct)) - len(own)), "edge") for own in distinct])
     levels, is_negative = (np.take_along_axis(array, codes[..., None], axis=1) for array in (levels, is_negative))
     is_odd, steps = np.bitwise_count(codes) % 2 == 1, np.unique(np.diff(levels.astype(int).ravel()))
-    base = max(len(np.unique(variant)) for variant in levels)
-    base *= book.width > 1 and base**book.width <= _MOST_DIGIT_LISTS and len(codes[0]) > _VECTOR
+    base = _base_of(levels)
     if book.width == 1:
         lists = [_scalar_lists(*own) for own in zip(levels, is_odd, strict=True)]
     else:
@@ -85,12 +96,15 @@ def arranged(spec: Spec, variants: Array) -> Books:
         points=np.ascontiguousarray(points),
         members=members.astype(np.int32),
     )
-    rough = fine
-    if base:
-        rough = fine._replace(
-            points=points[..., :_ROUGH_PLACES].copy(), members=fine.members[..., :_ROUGH_PLACES].copy()
-        )
+    places = max(_ROUGH_PLACES * book.width, 16) if base else members.shape[2]
+    rough = fine._replace(points=points[..., :places].copy(), members=fine.members[..., :places].copy())
     return Books(fine, rough, codes.astype(np.min_scalar_type(book.levels.shape[1] - 1)))
+
+
+def _base_of(levels: Array) -> int:
+    """How many values a weight can have in a variant, if their combinations are few enough to have a list each."""
+    (_, count, width), base = levels.shape, max(len(np.unique(variant)) for variant in levels)
+    return base if width > 1 and base**width <= _MOST_DIGIT_LISTS and count > _VECTOR else 0
 
 
 def _first_of_each(levels: Array, parities: Array) -> Array:
@@ -119,7 +133,7 @@ def _grid_lists(levels: bytes, width: int, base: int) -> _Lists:
         digits = np.unique(points)
         cells[0] = _cell_distances(digits).argmin(axis=1)
         corners = digits.take(np.indices([base] * width).reshape(width, -1).T, mode="clip")
-        members = _nearest_entries(corners, points, _FINE_PLACES)
+        members = _nearest_entries(corners, points, _FINE_PLACES * width)
         exact = np.where((points[members[:, 0]] == corners).all(axis=1), members[:, 0], -1)
     elif len(points) <= _SEARCHED_WHOLE:
         members, exact = _nearest_entries(centres, points, len(points)), np.full(1, -1)

@@ -1,6 +1,7 @@
 """A format's levels as the search sees them, and the fields that store a choice among them."""
 
 import math
+from dataclasses import replace
 from functools import reduce
 from operator import or_
 
@@ -11,7 +12,7 @@ from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.fields import split_joined
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.quantizer.arrays import Module
-from qgen.codegen.quantizer.books import arranged, tried_variants
+from qgen.codegen.quantizer.books import arranged, tried_variants, with_digits
 from qgen.codegen.quantizer.loops.book import Book, Choice
 
 
@@ -19,8 +20,10 @@ class Rounder:
     """Has the books for some variants of the codebook, by default those that are tried. A choice counts among these."""
 
     def __init__(self, xp: Module, spec: Spec, span: int, variants: Array | None = None) -> None:
-        self._xp, self._spec, self._span, book = xp, spec, span, spec.codebook
-        variants = tried_variants(book) if variants is None else variants
+        book = with_digits(spec.codebook)
+        variants = tried_variants(book) if variants is None or book is not spec.codebook else variants
+        spec = replace(spec, codebook=book)
+        self._xp, self._spec, self._span = xp, spec, span
         books, group = arranged(spec, variants), spec.group_size(span)
         self.variant_count, self._variants, self._codes = len(variants), xp.asarray(variants), xp.asarray(books.codes)
         self.variant_unit = math.lcm(book.width, *(field.per or span for field in book.variant_fields))

@@ -5,7 +5,16 @@ import numpy as np
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.quantizer.loops import nearest, parity
 from qgen.codegen.quantizer.loops.book import Book, Choice
-from qgen.codegen.quantizer.loops.compiler import Lanes, bits_of, blended, each, inlined, part, pick, take_wins
+from qgen.codegen.quantizer.loops.compiler import (
+    Lanes,
+    bits_of,
+    blended,
+    each,
+    inlined,
+    negated_if,
+    part,
+    take_wins,
+)
 
 
 @part
@@ -70,7 +79,7 @@ def _put_signs_on(
     for weight in range(first, end):
         for lane in each(lanes):
             is_negated = (targets[weight, lane] < 0) != (bits_of(choice.sizes[weight, lane]) < 0)
-            choice.levels[weight, lane] *= pick(is_negated, np.float32(-1), np.float32(1))
+            choice.levels[weight, lane] = negated_if(is_negated, choice.levels[weight, lane])
     if book.levels_upset_parity:
         for start in range(first, end, book.parity_unit):
             parity.mend_signs(lanes, book, start, importance, choice.sizes, choice)

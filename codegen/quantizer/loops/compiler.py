@@ -62,6 +62,11 @@ def bits_of(number: np.float32) -> np.int32:
 
 
 @inlined
+def negated_if(condition: bool | np.bool, number: np.float32) -> np.float32:
+    return np.int32(bits_of(number) ^ np.int32(condition) << 31).view(np.float32)
+
+
+@inlined
 def blended(mask: np.int32, chosen: Any, other: Any) -> np.int32:
     """Picks an integer by a mask of all bits or none. Storing a `pick` over one of its values is slow on some CPUs."""
     return np.int32(other ^ (chosen ^ other) & mask)

@@ -7,7 +7,7 @@ import numpy as np
 
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.quantizer.loops.book import Book, Choice
-from qgen.codegen.quantizer.loops.compiler import Lanes, bits_of, each, inlined, part, pick
+from qgen.codegen.quantizer.loops.compiler import Lanes, bits_of, each, inlined, negated_if, part, pick
 from qgen.codegen.quantizer.loops.nearest import cell_of
 
 _EMPTY = np.int32(0x7FFFFFFF)
@@ -37,7 +37,7 @@ def spoil_targets(lanes: Lanes, unit: int, start: int, targets: Array, importanc
     for place in range(unit):
         weight = np.uint64(start + place)
         for lane in each(lanes):
-            sizes[weight, lane] *= pick(_is_to_change(tally[lane], place), np.float32(-1), np.float32(1))
+            sizes[weight, lane] = negated_if(_is_to_change(tally[lane], place), sizes[weight, lane])
 
 
 @part
@@ -52,7 +52,7 @@ def mend_signs(lanes: Lanes, book: Book, start: int, importance: Array, sizes: A
             tally[lane] = _entered(tally[lane], place, cost, own != (bits_of(levels[weight, lane]) < 0))
     for place in range(book.parity_unit):
         for lane in each(lanes):
-            levels[start + place, lane] *= pick(_is_to_change(tally[lane], place), np.float32(-1), np.float32(1))
+            levels[start + place, lane] = negated_if(_is_to_change(tally[lane], place), levels[start + place, lane])
 
 
 @part
