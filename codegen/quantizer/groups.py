@@ -19,6 +19,7 @@ from qgen.codegen.quantizer.rounding import Rounder, blank_choice
 _SLACKS = np.linspace(-0.9, 1.8, 10).tolist()
 _SLACKS_AND_ANCHORS = list(product((-0.6, 0, 0.4, 0.8, 1.3), (0, 0.5, 1)))
 _GRID_GAINS = {1: (0.85, 1, 1.18), 2: (0.9, 1.1)}  # by the number of signs to try; of the scale that matches the spread
+_RICH_GRID_GAINS = (1, 1.12, 1.25, 1.4)  # in their place, for a grid that can spare entries for rare large weights
 _DENSE_GRID_GAINS = (1, 0.92, 0.8)  # of the scale that covers every weight
 _MANY_WEIGHTS = 256  # under one scale; more do best with their rarest values clipped, by these gains
 _CLIPPING_GAINS = (0.85, 0.72, 0.6, 0.5, 0.4, 0.3, 0.2)
@@ -169,6 +170,9 @@ class Groups:
     def _refitted(self, trials: loops.Trials) -> Fit:
         return _fit_in(self._tried(self.rounder.rough, trials._replace(repeats=1 if self.rounder.is_grid else 2)))
 
+    def _grid_gains(self, signs: Sequence[int]) -> Sequence[float]:
+        return _RICH_GRID_GAINS if self.rounder.is_rich else _GRID_GAINS[len(signs)]
+
     def _free_trials(self, signs: Sequence[int]) -> Iterator[tuple[Array, Array]]:
         rounder, ranges = self.rounder, self.highest - self.lowest
         low, high = rounder.lowest, rounder.highest
@@ -176,7 +180,7 @@ class Groups:
         for sign in signs:
             if rounder.is_grid:
                 deviations = self.xp.sqrt(((self.values - mean) ** 2).mean(axis=0))
-                for gain in _GRID_GAINS[len(signs)]:
+                for gain in self._grid_gains(signs):
                     scale = deviations * np.float32(sign * gain / max(rounder.variance**0.5, 0.5))
                     yield scale, mean - scale * np.float32(rounder.mean)
                 for gain in _DENSE_GRID_GAINS if rounder.is_dense else ():
@@ -198,7 +202,7 @@ class Groups:
             squares = run_sums(((self.values - line.base) ** 2).mean(axis=0), run)
             level_squares = run_sums(self.zeros + rounder.variance + (rounder.mean + line.ratio) ** 2, run)
             scale = spread(xp.sqrt(squares / level_squares.clip(0.25, None)), run)
-            yield from (sign * scale * self._column(_GRID_GAINS[len(signs)]) for sign in signs)
+            yield from (sign * scale * self._column(self._grid_gains(signs)) for sign in signs)
             if rounder.is_dense:
                 yield from (self.covering_scales(sign, line) * self._column(_DENSE_GRID_GAINS) for sign in signs)
             return

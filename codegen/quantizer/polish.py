@@ -18,7 +18,6 @@ Moves = Sequence[Sequence[int]]  # each has a number of steps for each leaf
 _NEAR_MOVES: dict[int, Moves] = {1: [(-1,), (1,)], 2: [(-1, 0), (1, 0), (0, -1), (0, 1)]}
 _FAR_MOVES: dict[int, Moves] = {1: [(-2,), (2,)], 2: [(1, 1), (-1, -1), (1, -1), (-1, 1)]}
 _TANGLED_MOVES: Moves = [(steps,) for size in (1, 2, 3, 4, 6, 8, 12) for steps in (-size, size)]
-_ROUNDS = 2
 
 
 def polished(store: Store, state: State) -> State:
@@ -31,7 +30,7 @@ def polished(store: Store, state: State) -> State:
         finest = [leaf for leaf in plan.twins if isinstance(leaf, Steps)]
     together = [finest] if len({leaf.run for leaf in finest}) == 1 else [[leaf] for leaf in finest]
     sets = together + [[leaf] for leaf in plan.steps if leaf not in finest]
-    for _ in range(_ROUNDS):
+    for _ in range(1 if plan.is_regular else 2):  # a second round takes at most 0.2% off a regular plan's error
         fit = None
         for leaf in plan.tangled:
             if isinstance(leaf, Steps):

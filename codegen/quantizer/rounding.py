@@ -45,6 +45,7 @@ class Rounder:
         # A grid is dense if it has many levels for its reach. Clipping then costs more than rounding, as for scalars.
         per_weight = levels.shape[1] ** (1 / book.width) * (2 if spec.signs else 1)
         self.is_dense = per_weight * self.variance > 0.75 * (self.highest - self.lowest) ** 2
+        self.is_rich = per_weight > 5 and not self.is_dense
         entries = levels.reshape(-1, book.width)[:4096]
         self.variants_differ = len(levels) == 1 or _mostly_differ(levels[0][:4096], levels[1:, :4096])
         self.differs_from_its_mirror = not spec.signs and _mostly_differ(entries, -entries)
