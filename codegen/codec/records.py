@@ -13,8 +13,7 @@ from qgen.codegen.language.codings import TRITS_PER_BYTE, base3_byte, gray_coded
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.storage import Storage
 
-_POWERS_OF_THREE = 3 ** np.arange(TRITS_PER_BYTE)
-_DIGITS = trit_in(np.arange(256)[:, None], _POWERS_OF_THREE).astype(np.uint8)  # of each base-3 byte
+_POWERS_OF_THREE = 3 ** np.arange(TRITS_PER_BYTE, dtype=np.uint16)[:, None]
 
 
 class _Run(NamedTuple):
@@ -24,6 +23,7 @@ class _Run(NamedTuple):
     mask: int
     bytes: Array  # for each value, its byte
     shifts: Array  # and its lowest bit there
+    is_shifted: bool
     window: slice  # of the record, with all those bytes
     piece: int  # so many neighbouring values always come from neighbouring bytes, and are copied together
     pieces: Array  # the place of each in the window
@@ -38,8 +38,9 @@ def gather(storage: Storage, records: Array) -> dict[str, Array]:
             window = expanded[:, run.window]
             window = window.reshape(len(records), window.shape[1] // run.piece, run.piece)
             bits = window.take(run.pieces, axis=1).reshape(len(records), len(run.bytes))
-            if run.mask < 255:
+            if run.is_shifted:
                 bits >>= run.shifts
+            if run.mask < 255:
                 bits &= run.mask
             bits = bits.astype(dtype, copy=False)
             raws[name] = raws[name] | bits * dtype.type(1 << run.low) if run.low else bits
@@ -67,6 +68,9 @@ def _runs(storage: Storage) -> dict[str, list[_Run]]:
     for name, positions in storage.positions.items():
         breaks = ((np.diff(positions) != 1) | (positions[:, 1:] % 8 == 0)).any(axis=0)
         edges = [0, *(np.flatnonzero(breaks) + 1).tolist(), positions.shape[1]]
+        byte, digit = np.divmod(positions // 8 - storage.digits_start, TRITS_PER_BYTE)
+        regrouped = 8 * (storage.digits_start + digit * len(storage.trit_bytes) + byte) + positions % 8
+        positions = np.where(byte < 0, positions, regrouped)  # as `_expand` has the digits
         found[name] = [_run(low, high, positions[:, low]) for low, high in pairwise(edges)]
     return found
 
@@ -77,7 +81,9 @@ def _run(low: int, high: int, positions: Array) -> _Run:
     jumps = np.flatnonzero(np.diff(places, prepend=-2) != 1)
     piece = math.gcd(len(places), *jumps.tolist(), *places[jumps].tolist())
     window, shifts = slice(first, int(where.max()) + 1), (positions % 8).astype(np.uint8)
-    return _Run(low, (1 << (high - low)) - 1, where, shifts, window, piece, places[::piece] // piece)
+    return _Run(
+        low, (1 << (high - low)) - 1, where, shifts, bool(shifts.any()), window, piece, places[::piece] // piece
+    )
 
 
 def _gray_bytes(storage: Storage) -> list[int]:
@@ -85,11 +91,11 @@ def _gray_bytes(storage: Storage) -> list[int]:
 
 
 def _expand(storage: Storage, records: Array) -> Array:
-    """Appends the decoded Gray words and base-3 digits, which gives the expanded records of language/storage.py."""
+    """Appends the decoded Gray words and base-3 digits, as in language/storage.py, but with all first digits first."""
     if storage.expanded_size == storage.size:
         return records
     words = gray_decoded(records.take(_gray_bytes(storage), axis=1).view("<u2"))
-    digits = _DIGITS.take(records.take(storage.trit_bytes, axis=1), axis=0)
+    digits = trit_in(records.take(storage.trit_bytes, axis=1)[:, None], _POWERS_OF_THREE).astype(np.uint8)
     digits = digits.reshape(len(records), TRITS_PER_BYTE * len(storage.trit_bytes))
     return np.concatenate([records, words.view(np.uint8), digits], axis=1)
 
@@ -101,7 +107,7 @@ def _contract(storage: Storage, expanded: Array) -> Array:
         words = expanded[:, storage.size : storage.digits_start].copy().view("<u2")
         records[:, xp.asarray(_gray_bytes(storage))] |= gray_coded(words).view(np.uint8)
     if storage.trit_bytes:
-        digits = expanded[:, storage.digits_start :].reshape(len(expanded), len(storage.trit_bytes), TRITS_PER_BYTE)
-        numbers = (digits * xp.asarray(_POWERS_OF_THREE[::-1].copy())).sum(axis=2)
+        digits = expanded[:, storage.digits_start :].reshape(len(expanded), TRITS_PER_BYTE, len(storage.trit_bytes))
+        numbers = (digits * xp.asarray(_POWERS_OF_THREE[::-1].copy())).sum(axis=1)
         records[:, xp.asarray(storage.trit_bytes)] = base3_byte(numbers).astype(np.uint8)
     return records

@@ -17,7 +17,7 @@ def trit_in(byte: Integers, power_of_three: Integers) -> Integers:
 
     The byte over 256 is a fraction in base 3. Multiplying by that power moves digit n to just behind the point.
     """
-    digit: Integers = 3 * (byte * power_of_three % 256) >> 8
+    digit: Integers = 3 * (byte * power_of_three & 255) >> 8
     return digit
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 
 import ml_dtypes
 import numpy as np
@@ -37,9 +38,9 @@ def _searched(spec: Spec, values: Array, importance: Array | None) -> Iterator[t
     """The raw fields of a few rows at a time."""
     xp, (*leading, columns) = module_of(values), values.shape
     importance, sources = _checked_importance(xp, importance, values.shape)
-    step = max(1, _chunk_weights(xp) // columns)
-    for start in range(0, math.prod(leading), step):
-        end = min(start + step, math.prod(leading))
+    rows = math.prod(leading)
+    count = min(rows, max(1, round(rows * columns / _chunk_weights(xp))))
+    for start, end in pairwise(rows * chunk // max(count, 1) for chunk in range(count + 1)):
         where = xp.unravel_index(xp.arange(start, end), tuple(leading)) if leading else (None,)
         with np.errstate(all="ignore"), one_blas_thread():
             chunk = values[where].astype(np.float32, copy=False)  # copies no more than these rows
@@ -51,7 +52,7 @@ def _searched(spec: Spec, values: Array, importance: Array | None) -> Iterator[t
 
 
 def _chunk_weights(xp: Module) -> int:
-    """How many weights to search at once. On a CPU they fit its cache."""
+    """About how many weights to search at once. On a CPU they fit its cache."""
     return 1 << 18 if xp is np else 1 << 24
 
 

@@ -28,7 +28,7 @@ _CLIPPING_GAINS = (0.85, 0.72, 0.6, 0.5, 0.4, 0.3, 0.2)
 class Fit(NamedTuple):
     """For each group: a scale and an offset, their squared error, and sums over its weights, each times its importance.
 
-    A miss is a value minus what it is rounded to.
+    A miss is a value minus what it is rounded to. Without an offset, `levels` and `misses` may be left at 0.
     """
 
     scale: Array
@@ -60,9 +60,9 @@ class Groups:
     def __init__(self, rounder: Rounder, values: Array, importance: Array, size: int, has_offset: bool) -> None:
         self.xp, self.rounder, self.has_offset = (xp := module_of(values)), rounder, has_offset
         self.count, self.per_span = values.size // size, values.shape[1] // size
-        shape = size, self.count + PADDING
+        shape = size + -size % loops.WEIGHTS_A_PASS, self.count + PADDING
         padded = xp.empty((3, *shape), np.float32)
-        self.values, self.importance = padded[:2, :, : self.count]
+        self.values, self.importance = padded[:2, :size, : self.count]
         self.values[...], self.importance[...] = values.reshape(-1, size).T, importance.reshape(-1, size).T
         lowest, highest = self.values.min(axis=0), self.values.max(axis=0)
         self.units = spread(units_of(run_maxima(xp.maximum(highest, -lowest), self.per_span)), self.per_span)
@@ -74,7 +74,12 @@ class Groups:
         choice = blank_choice(xp, shape)
         spare = blank_choice(xp, shape) if rounder.variant_count > 1 else choice
         fit = xp.zeros((loops.ROWS, shape[1]), np.float32)
-        self._sheet = loops.Sheet(padded[0], padded[1], self.importance_sums, padded[2], choice, spare, fit)
+        padded[:, size:], choice.levels[size:] = 0, 0
+        values, importance, targets = padded
+        self._sheet = loops.Sheet(
+            size, values, importance, self.importance_sums, has_offset, targets, choice, spare, fit
+        )
+        self._choice = Choice(*(array[:size, : self.count] if array.ndim > 1 else array for array in choice))
 
     def measure(self, scale: Array, offset: Array) -> Fit:
         """Rounds each value to its nearest level. Each group chooses its variant, even if it shares it with others."""
@@ -87,15 +92,11 @@ class Groups:
 
     def errors(self, scale: Array, offset: Array, keeps_choice: bool = False) -> Array:
         """Each group's error once its codes are chosen with all care, and with the variants that groups can share."""
-        rounder, trials, variants = (
-            self.rounder,
-            self._trials(scale[None], offset[None])._replace(keeps_choice=keeps_choice),
-            self._sheet.choice.variants,
-        )
+        rounder, trials = self.rounder, self._trials(scale[None], offset[None])._replace(keeps_choice=keeps_choice)
         if rounder.groups_share_variants:
             trials, unit, errors = trials._replace(holds_variants=True, keeps_choice=True), rounder.variant_unit, []
             for variant in range(rounder.variant_count):
-                variants.fill(variant)
+                self._choice.variants[...] = variant
                 self._tried(rounder.fine, trials)
                 misses = self.values - offset - scale * self._choice.levels
                 errors.append((self.importance * misses * misses).T.reshape(-1, unit).sum(axis=1))
@@ -148,19 +149,13 @@ class Groups:
         squares: Array = fit.level_squares + line.ratio * (2 * fit.levels + line.ratio * self.importance_sums)
         return squares.clip(0, None)
 
-    @property
-    def _choice(self) -> Choice:
-        return Choice(*(array[..., : self.count] for array in self._sheet.choice))
-
     def _column(self, numbers: Sequence[float]) -> Array:
         column: Array = self.xp.asarray(numbers, np.float32)[:, None]
         return column
 
     def _trials(self, scales: Array, offsets: Array) -> loops.Trials:
         scales, offsets = (self.xp.ascontiguousarray(part, np.float32) for part in (scales, offsets))
-        return loops.Trials(
-            scales, offsets, loops.NOTHING, self.zeros, run=1, repeats=0, holds_variants=False, keeps_choice=False
-        )
+        return loops.Trials(scales, offsets, ratios=self.zeros)
 
     def _tried(self, book: Book, trials: loops.Trials) -> Array:
         best: Array = self.xp.empty_like(self._sheet.fit)

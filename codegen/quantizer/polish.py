@@ -30,7 +30,8 @@ def polished(store: Store, state: State) -> State:
         finest = [leaf for leaf in plan.twins if isinstance(leaf, Steps)]
     together = [finest] if len({leaf.run for leaf in finest}) == 1 else [[leaf] for leaf in finest]
     sets = together + [[leaf] for leaf in plan.steps if leaf not in finest]
-    for _ in range(1 if plan.is_regular else 2):  # a second round takes at most 0.2% off a regular plan's error
+    has_fine_steps = plan.is_regular and plan.formulas.has_float(plan.spec.scale)
+    for _ in range(1 if has_fine_steps else 2):  # a second round takes at most 0.2% off the built-in formats' errors
         fit = None
         for leaf in plan.tangled:
             if isinstance(leaf, Steps):

@@ -60,7 +60,11 @@ class Sweeper:
             variants = np.union1d(variants, to_host(xp.unique(stored)))
             choice.variants[...] = in_order(xp.searchsorted(xp.asarray(variants), stored), np.uint16)
         self._rounder, unit = _rounder(xp, spec, columns, tuple(variants.tolist())), unit_of(spec)
-        holds = unit % self._rounder.variant_unit != 0 or shares_a_variant_field(spec)
+        holds = (
+            unit % self._rounder.variant_unit != 0
+            or self._rounder.groups_share_variants
+            or shares_a_variant_field(spec)
+        )
         self._columns = Columns(
             values=values,
             scales=in_order(scales),

@@ -31,22 +31,24 @@ def choose(
 ) -> None:
     """Fills in `best` for the weights from `first` to `end`. With one variant, `best.variants` must be 0."""
     sizes = best.sizes if book.has_signs else targets
-    if book.has_signs:
-        _take_signs_off(lanes, book, first, end, targets, importance, best)
-    count = 1 if holds_variants else len(book.levels)
-    for variant in range(count):
-        trial = spare if variant else best
-        if count > 1:
-            for weight in range(first, end):
-                for lane in each(lanes):
-                    trial.variants[weight, lane] = variant
-        nearest.find(lanes, book, first, end, sizes, importance, trial)
-        _mend_words(lanes, book, first, end, sizes, importance, trial)
-        if variant:
-            for start in range(first, end, book.variant_unit):
-                _keep_nearer(lanes, start, start + book.variant_unit, sizes, importance, best, trial)
-    if count > 1 and book.variant_unit < end - first:  # a word may now have codes of several trials
-        _mend_words(lanes, book, first, end, sizes, importance, best)
+    # Where levels upset the parity, a first search tells which weights get levels with a sign of their own.
+    for search in range(1 + book.levels_upset_parity):
+        if book.has_signs:
+            _take_signs_off(lanes, book, first, end, targets, importance, best, search > 0)
+        count = 1 if holds_variants else len(book.levels)
+        for variant in range(count):
+            trial = spare if variant else best
+            if count > 1:
+                for weight in range(first, end):
+                    for lane in each(lanes):
+                        trial.variants[weight, lane] = variant
+            nearest.find(lanes, book, first, end, sizes, importance, trial)
+            _mend_words(lanes, book, first, end, sizes, importance, trial)
+            if variant:
+                for start in range(first, end, book.variant_unit):
+                    _keep_nearer(lanes, start, start + book.variant_unit, sizes, importance, best, trial)
+        if count > 1 and book.variant_unit < end - first:  # a word may now have codes of several trials
+            _mend_words(lanes, book, first, end, sizes, importance, best)
     if book.has_signs:
         _put_signs_on(lanes, book, first, end, targets, importance, best)
 
@@ -62,14 +64,18 @@ def _mend_words(
 
 @part
 def _take_signs_off(
-    lanes: Lanes, book: Book, first: int, end: int, targets: Array, importance: Array, choice: Choice
+    lanes: Lanes, book: Book, first: int, end: int, targets: Array, importance: Array, choice: Choice, has_entries: bool
 ) -> None:
+    sizes, knows_bits = choice.sizes, book.parity_unit > 0 and has_entries == book.levels_upset_parity
     for weight in range(first, end):
         for lane in each(lanes):
-            choice.sizes[weight, lane] = abs(targets[weight, lane])
-    if book.parity_unit and not book.levels_upset_parity:
+            sizes[weight, lane] = negated_if(knows_bits & (targets[weight, lane] < 0), abs(targets[weight, lane]))
+        if has_entries:
+            for lane in each(lanes):
+                sizes[weight, lane] = negated_if(parity.has_own_sign(book, choice, weight, lane), sizes[weight, lane])
+    if knows_bits:
         for start in range(first, end, book.parity_unit):
-            parity.spoil_targets(lanes, book.parity_unit, start, targets, importance, choice)
+            parity.spoil_sizes(lanes, book.parity_unit, start, importance, choice)
 
 
 @part
@@ -82,7 +88,7 @@ def _put_signs_on(
             choice.levels[weight, lane] = negated_if(is_negated, choice.levels[weight, lane])
     if book.levels_upset_parity:
         for start in range(first, end, book.parity_unit):
-            parity.mend_signs(lanes, book, start, importance, choice.sizes, choice)
+            parity.mend_signs(lanes, book, start, importance, choice)
 
 
 @part

@@ -1,6 +1,7 @@
 """Where bits that must have even parity do not, changes the one weight for which that costs least.
 
-A lane's tally has the parity of up to 16 weights as its sign, their least cost below it, and that weight's place last.
+A lane's tally is about up to 16 weights. Its sign is their parity. Below that stands the least size of their costs, and
+in the last four bits the place of that weight.
 """
 
 import numpy as np
@@ -14,7 +15,7 @@ _EMPTY = np.int32(0x7FFFFFFF)
 
 
 @inlined
-def _entered(tally: np.int32, place: int, cost: np.float32, bit: bool) -> np.int32:
+def _entered(tally: np.int32, place: int, cost: np.float32, bit: bool | np.bool) -> np.int32:
     least, key = np.int32(tally & _EMPTY) if place else _EMPTY, np.int32(bits_of(cost) & _EMPTY - 15 | place)
     is_odd = ((tally < 0) & (place > 0)) != bit
     return np.int32(pick(key < least, key, least) | pick(is_odd, ~_EMPTY, 0))
@@ -25,31 +26,37 @@ def _is_to_change(tally: np.int32, place: int) -> bool:
     return bool(np.int32(tally & ~_EMPTY + 15) == np.int32(~_EMPTY + place))
 
 
+@inlined
+def has_own_sign(book: Book, choice: Choice, weight: int, lane: int) -> bool:
+    within = weight % book.levels.shape[2]
+    return bool(book.is_negative[choice.variants[weight, lane], choice.entries[weight - within, lane], within])
+
+
 @part
-def spoil_targets(lanes: Lanes, unit: int, start: int, targets: Array, importance: Array, choice: Choice) -> None:
-    """Before the search: a weight that must take the wrong sign gets a negative size."""
+def spoil_sizes(lanes: Lanes, unit: int, start: int, importance: Array, choice: Choice) -> None:
+    """Before the search: the sizes come with their sign bits, and only one that must take the wrong sign keeps any."""
     tally, sizes = choice.tally, choice.sizes
     for place in range(unit):
         weight = np.uint64(start + place)
         for lane in each(lanes):
-            cost = importance[weight, lane] * sizes[weight, lane]
-            tally[lane] = _entered(tally[lane], place, cost, targets[weight, lane] < 0)
+            size = sizes[weight, lane]
+            tally[lane] = _entered(tally[lane], place, importance[weight, lane] * size, bits_of(size) < 0)
     for place in range(unit):
         weight = np.uint64(start + place)
         for lane in each(lanes):
-            sizes[weight, lane] = negated_if(_is_to_change(tally[lane], place), sizes[weight, lane])
+            sizes[weight, lane] = negated_if(_is_to_change(tally[lane], place), abs(sizes[weight, lane]))
 
 
 @part
-def mend_signs(lanes: Lanes, book: Book, start: int, importance: Array, sizes: Array, choice: Choice) -> None:
+def mend_signs(lanes: Lanes, book: Book, start: int, importance: Array, choice: Choice) -> None:
     """After the search, for a codebook in which a sign bit depends on the entry too."""
     tally, levels = choice.tally, choice.levels
     for place in range(book.parity_unit):
-        weight, within = start + place, place % book.levels.shape[2]
+        weight = start + place
         for lane in each(lanes):
-            own = book.is_negative[choice.variants[weight, lane], choice.entries[weight - within, lane], within]
-            cost = importance[weight, lane] * sizes[weight, lane] * levels[weight, lane]
-            tally[lane] = _entered(tally[lane], place, cost, own != (bits_of(levels[weight, lane]) < 0))
+            cost = importance[weight, lane] * choice.sizes[weight, lane] * levels[weight, lane]
+            bit = has_own_sign(book, choice, weight, lane) != (bits_of(levels[weight, lane]) < 0)
+            tally[lane] = _entered(tally[lane], place, cost, bit)
     for place in range(book.parity_unit):
         for lane in each(lanes):
             levels[start + place, lane] = negated_if(_is_to_change(tally[lane], place), levels[start + place, lane])

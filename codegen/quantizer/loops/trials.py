@@ -15,16 +15,21 @@ SCALE, OFFSET, ERROR, LEVEL_SQUARES, LEVEL_MISSES, LEVELS, MISSES, TRIAL, SCORE,
 # What least squares may change once a trial has its levels.
 NOTHING, SCALE_ON_LINE, SCALE_AND_OFFSET = range(3)
 _FLOAT32_ROUNDING = np.float32(2e-7)
-_WEIGHTS_A_PASS = 4  # whose sums stay in registers
+WEIGHTS_A_PASS = 4  # whose sums stay in registers
 _HUGE = np.float32(1e15)
 
 
 class Sheet(NamedTuple):
-    """Groups' weights as float32 [weights of a group, groups], and room to work in."""
+    """Groups' weights as float32 [weights of a group, groups], and room to work in.
 
+    After the `size` weights of a group come zeros, up to a multiple of WEIGHTS_A_PASS.
+    """
+
+    size: int
     values: Array
     importance: Array
     importance_sums: Array
+    has_offset: bool
     targets: Array
     choice: Choice
     spare: Choice
@@ -34,12 +39,12 @@ class Sheet(NamedTuple):
 class Trials(NamedTuple):
     scales: Array  # float32 [trials, groups]
     offsets: Array  # the same, or one row for all trials
-    refit: int
     ratios: Array  # on a line, how far each group's offset moves with its scale
-    run: int  # the groups that are judged together, and on a line share their scale
-    repeats: int  # further trials, each of the best so far
-    holds_variants: bool  # whether to use those in the sheet's choice
-    keeps_choice: bool  # whether to leave the last trial's choice in the sheet
+    refit: int = NOTHING
+    run: int = 1  # the groups that are judged together, and on a line share their scale
+    repeats: int = 0  # further trials, each of the best so far
+    holds_variants: bool = False  # whether to use those in the sheet's choice
+    keeps_choice: bool = False  # whether to leave the last trial's choice in the sheet
 
 
 @Loop
@@ -99,26 +104,33 @@ def _measure(lanes: Lanes, book: Book, sheet: Sheet, trials: Trials) -> None:
         for lane in each(lanes):
             fit[row, lane] = 0
     if book.step and not (trials.keeps_choice or book.has_signs or len(book.words)):
-        _add_sums(lanes, book, sheet, True)
+        if sheet.has_offset:
+            _add_sums(lanes, book, sheet, True, True)
+        else:
+            _add_sums(lanes, book, sheet, True, False)
         return
-    for weight in range(len(values)):
+    for weight in range(sheet.size):
         for lane in each(lanes):
             sheet.targets[weight, lane] = (values[weight, lane] - offsets[lane]) * inverses[lane]
-    size, holds_variants = len(values), trials.holds_variants
+    size, holds_variants = sheet.size, trials.holds_variants
     choose(lanes, book, 0, size, sheet.targets, sheet.importance, sheet.choice, sheet.spare, holds_variants)
-    _add_sums(lanes, book, sheet, False)
+    _add_sums(lanes, book, sheet, False, True)
 
 
 @inlined
-def _add_sums(lanes: Lanes, book: Book, sheet: Sheet, rounds: bool) -> None:
-    """Takes the levels from the sheet's choice, or `rounds` to even steps on the way, which saves two passes."""
+def _add_sums(lanes: Lanes, book: Book, sheet: Sheet, rounds: bool, has_offset: bool) -> None:
+    """Takes the levels from the sheet's choice, or `rounds` to even steps on the way, which saves two passes.
+
+    Its callers give constants for the last two arguments, so each gets a loop without the work that it does not need.
+    """
     fit, steps = sheet.fit, even_steps(book)
-    for first in range(0, len(sheet.values), _WEIGHTS_A_PASS):
+    for first in range(0, len(sheet.values), WEIGHTS_A_PASS):
         for lane in each(lanes):
-            scale, inverse, offset = fit[SCALE, lane], fit[PULL, lane], fit[CURVATURE, lane]
+            scale, inverse = fit[SCALE, lane], fit[PULL, lane]
+            offset = fit[CURVATURE, lane] if has_offset else np.float32(0)
             error, squares, level_misses = fit[ERROR, lane], fit[LEVEL_SQUARES, lane], fit[LEVEL_MISSES, lane]
             levels, misses = fit[LEVELS, lane], fit[MISSES, lane]
-            for index in range(_WEIGHTS_A_PASS):
+            for index in range(WEIGHTS_A_PASS):
                 weight = np.uint64(first + index)
                 value, importance = sheet.values[weight, lane] - offset, sheet.importance[weight, lane]
                 level = on_even_steps(steps, value * inverse)[1] if rounds else sheet.choice.levels[weight, lane]
@@ -129,7 +141,8 @@ def _add_sums(lanes: Lanes, book: Book, sheet: Sheet, rounds: bool) -> None:
                 levels += importance * level
                 misses += importance * miss
             fit[ERROR, lane], fit[LEVEL_SQUARES, lane], fit[LEVEL_MISSES, lane] = error, squares, level_misses
-            fit[LEVELS, lane], fit[MISSES, lane] = levels, misses
+            if has_offset:
+                fit[LEVELS, lane], fit[MISSES, lane] = levels, misses
 
 
 @inlined
