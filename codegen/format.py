@@ -40,13 +40,14 @@ class Format(Spec):
         `moments` is the mean of x x^T over the layer's inputs, [columns, columns] or one for each matrix. With it,
         the columns take up each other's rounding errors.
         """
-        from qgen.codegen.quantizer import chunks, feedback  # which load Numba
+        from qgen.codegen.quantizer import chunks  # which loads Numba
+        from qgen.codegen.quantizer.feedback import stages
 
         if moments is None:
             return chunks.quantize(self, weights, importance)
         if importance is not None:
             raise Error("give the importance or the moments, not both: the moments' diagonal is the importance")
-        return feedback.quantize(self, weights, moments)
+        return stages.quantize(self, weights, moments)
 
     def dequantize(self, packed: Array) -> Array:
         """The weights, float32 [..., rows, columns]."""

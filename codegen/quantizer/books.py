@@ -14,9 +14,10 @@ from qgen.codegen.quantizer.loops.book import CELLS, PLACE_BITS, Book
 
 MOST_VARIANTS = 16  # that are tried
 _MOST_DIGIT_LISTS = 3**8
-_ROUGH_PLACES, _FINE_PLACES = 4, 16  # for each weight of a code, in a list that digits number
+_PLACES_A_WEIGHT = 16  # of a code, in a list that digits number
+_ROUGH_SHARE = 4  # the rough book has a quarter of each list
 _SEARCHED_WHOLE = 1024  # entries, if there are no digits
-_OVERLAP = 12  # the lists round centres that an entry lies in, on average
+_OVERLAP = 48  # the lists round centres that an entry lies in, on average
 _VECTOR = 32  # a list has a multiple of this many places, which a CPU searches at once
 
 
@@ -96,7 +97,7 @@ def arranged(spec: Spec, variants: Array) -> Books:
         points=np.ascontiguousarray(points),
         members=members.astype(np.int32),
     )
-    places = max(_ROUGH_PLACES * book.width, 16) if base else members.shape[2]
+    places = members.shape[2] if members.shape[1] == 1 else members.shape[2] // _ROUGH_SHARE
     rough = fine._replace(points=points[..., :places].copy(), members=fine.members[..., :places].copy())
     return Books(fine, rough, codes.astype(np.min_scalar_type(book.levels.shape[1] - 1)))
 
@@ -104,7 +105,7 @@ def arranged(spec: Spec, variants: Array) -> Books:
 def _base_of(levels: Array) -> int:
     """How many values a weight can have in a variant, if their combinations are few enough to have a list each."""
     (_, count, width), base = levels.shape, max(len(np.unique(variant)) for variant in levels)
-    return base if width > 1 and base**width <= _MOST_DIGIT_LISTS and count > _VECTOR else 0
+    return base if width > 1 and base**width <= _MOST_DIGIT_LISTS and count > 8 * width else 0
 
 
 def _first_of_each(levels: Array, parities: Array) -> Array:
@@ -133,13 +134,13 @@ def _grid_lists(levels: bytes, width: int, base: int) -> _Lists:
         digits = np.unique(points)
         cells[0] = _cell_distances(digits).argmin(axis=1)
         corners = digits.take(np.indices([base] * width).reshape(width, -1).T, mode="clip")
-        members = _nearest_entries(corners, points, _FINE_PLACES * width)
+        members = _nearest_entries(corners, points, _PLACES_A_WEIGHT * width)
         exact = np.where((points[members[:, 0]] == corners).all(axis=1), members[:, 0], -1)
     elif len(points) <= _SEARCHED_WHOLE:
         members, exact = _nearest_entries(centres, points, len(points)), np.full(1, -1)
     else:
         centres = _cluster_centres(points)
-        members = _nearest_entries(centres, points, min(2 * len(centres), 1 << PLACE_BITS))
+        members = _nearest_entries(centres, points, min(8 * len(centres), 1 << PLACE_BITS))
         exact = np.full(len(centres), -1)
     return _Lists(cells, exact, centres.T[None].astype(np.int8, order="C"), members)
 
@@ -156,7 +157,7 @@ def _nearest_entries(centres: Array, points: Array, count: int) -> Array:
 
 def _cluster_centres(points: Array) -> Array:
     """By k-means. The lists round them overlap, so that a target near an edge loses little."""
-    count, rng = _VECTOR * round(math.sqrt(_OVERLAP * len(points) / 2) / _VECTOR), np.random.default_rng(0)
+    count, rng = _VECTOR * round(math.sqrt(_OVERLAP * len(points) / 8) / _VECTOR), np.random.default_rng(0)
     sample = points[rng.permutation(len(points))[: 16 * count]]
     centres = sample[:count].copy()
     for _ in range(6):

@@ -15,8 +15,8 @@ from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.quantizer.arrays import Module, run_sums, where
 from qgen.codegen.quantizer.groups import units_of
-from qgen.codegen.quantizer.plan import Plan, plans
-from qgen.codegen.quantizer.readings import Reading, readings, reductions, span_size
+from qgen.codegen.quantizer.planning.plan import Plan, plans
+from qgen.codegen.quantizer.planning.readings import Reading, readings, reductions, span_size
 from qgen.codegen.quantizer.search import Search
 
 Raws = dict[str, Array]

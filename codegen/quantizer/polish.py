@@ -7,9 +7,9 @@ import numpy as np
 
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.quantizer.arrays import divide, merged, run_sums, spread
-from qgen.codegen.quantizer.formulas import State
 from qgen.codegen.quantizer.groups import Fit
-from qgen.codegen.quantizer.solvers import Float, Steps
+from qgen.codegen.quantizer.planning.formulas import State
+from qgen.codegen.quantizer.planning.solvers import Float, Steps
 from qgen.codegen.quantizer.storing import Store
 
 Moves = Sequence[Sequence[int]]  # each has a number of steps for each leaf

@@ -14,11 +14,11 @@ import numpy as np
 
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.quantizer.arrays import merged, run_maxima, run_minima, run_sums, spread, where
-from qgen.codegen.quantizer.formulas import State
 from qgen.codegen.quantizer.groups import Fit, Groups
-from qgen.codegen.quantizer.plan import Plan
+from qgen.codegen.quantizer.planning.formulas import State
+from qgen.codegen.quantizer.planning.plan import Plan
+from qgen.codegen.quantizer.planning.solvers import PLAIN_GAINS
 from qgen.codegen.quantizer.polish import polished
-from qgen.codegen.quantizer.solvers import PLAIN_GAINS
 from qgen.codegen.quantizer.storing import Store, Wish
 
 _OUT_OF_REACH = 1.25  # times the largest scale or offset that can be stored

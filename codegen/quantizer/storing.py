@@ -6,10 +6,10 @@ import numpy as np
 
 from qgen.codegen.language.expressions import Array, Expr
 from qgen.codegen.quantizer.arrays import divide, merged, run_sums, spread, where
-from qgen.codegen.quantizer.formulas import State
 from qgen.codegen.quantizer.groups import Fit, Groups, Line
-from qgen.codegen.quantizer.plan import Plan
-from qgen.codegen.quantizer.solvers import ALL_GAINS, Gains, Steps
+from qgen.codegen.quantizer.planning.formulas import State
+from qgen.codegen.quantizer.planning.plan import Plan
+from qgen.codegen.quantizer.planning.solvers import ALL_GAINS, Gains, Steps
 
 _LARGEST = 1e12  # of a scale or offset, in the groups' units; its square must stay finite
 

@@ -114,6 +114,12 @@ def test_the_spelling_of_a_format_hardly_matters(text, usual, tmp_path):
     np.testing.assert_array_less(errors(short(text, tmp_path)), 1.02 * errors(short(usual, tmp_path)))
 
 
+def test_levels_with_signs_of_their_own_do_not_upset_a_parity(tmp_path):
+    texts = (f"32; d f16; g u7 per 8; code {kind} per 1 | scale d; level code; signs parity g" for kind in ("i5", "u4"))
+    signed, unsigned = (errors(short(text, tmp_path))[0] for text in texts)
+    assert signed < unsigned
+
+
 @pytest.mark.parametrize("bits", [4, 7])
 @pytest.mark.parametrize(
     ("per", "scale", "level"), [(32, "", "+ k"), (8, "", "- k"), ("row", "", "+ k"), (32, "* (1 - 2*k)", "")]

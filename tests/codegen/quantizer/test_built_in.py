@@ -12,8 +12,8 @@ from threadpoolctl import ThreadpoolController
 import qgen
 from qgen.codegen.cases import gaussian_tokens
 from qgen.codegen.quantizer import chunks
-from qgen.codegen.quantizer.plan import plans
-from qgen.codegen.quantizer.readings import span_size
+from qgen.codegen.quantizer.planning.plan import plans
+from qgen.codegen.quantizer.planning.readings import span_size
 
 
 def gaussian(rows=4, columns=512):

@@ -14,9 +14,9 @@ from qgen.codegen.language.spec import Spec
 from qgen.codegen.quantizer import chunks
 from qgen.codegen.quantizer.arrays import where
 from qgen.codegen.quantizer.blas import one_blas_thread
-from qgen.codegen.quantizer.moments import Moments
-from qgen.codegen.quantizer.readings import lifted
-from qgen.codegen.quantizer.sweeps import Sweeper, unit_of
+from qgen.codegen.quantizer.feedback.moments import Moments
+from qgen.codegen.quantizer.feedback.sweeps import Sweeper, unit_of
+from qgen.codegen.quantizer.planning.readings import lifted
 
 _FINAL_SWEEPS = 2
 

@@ -12,10 +12,10 @@ from functools import cached_property
 import numpy as np
 
 from qgen.codegen.language.expressions import Array, Expr
-from qgen.codegen.quantizer.algebra import terms, total
 from qgen.codegen.quantizer.arrays import divide, run_maxima, run_means, run_minima, run_sums, spread, where
-from qgen.codegen.quantizer.formulas import FLOAT_TYPES, Formulas, State
 from qgen.codegen.quantizer.loops.steps import Ladder, nearest_places, product_errors
+from qgen.codegen.quantizer.planning.algebra import terms, total
+from qgen.codegen.quantizer.planning.formulas import FLOAT_TYPES, Formulas, State
 
 Gains = Sequence[float]  # multiples to try of the smallest head with which the rest of a product reaches its targets
 PLAIN_GAINS: Gains = (1,)

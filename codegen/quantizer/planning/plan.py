@@ -8,11 +8,11 @@ import numpy as np
 
 from qgen.codegen.language.expressions import Array, Expr
 from qgen.codegen.language.spec import Spec
-from qgen.codegen.quantizer.algebra import ONE, factored, factors, product, terms, total
 from qgen.codegen.quantizer.arrays import Module
-from qgen.codegen.quantizer.formulas import Formulas
+from qgen.codegen.quantizer.planning.algebra import ONE, factored, factors, product, terms, total
+from qgen.codegen.quantizer.planning.formulas import Formulas
+from qgen.codegen.quantizer.planning.solvers import Float, Given, Inverse, Pair, Product, Solver, Steps, Sum
 from qgen.codegen.quantizer.rounding import Rounder
-from qgen.codegen.quantizer.solvers import Float, Given, Inverse, Pair, Product, Solver, Steps, Sum
 
 _MOST_LISTED_BITS = 16  # of integer fields that are chosen together
 

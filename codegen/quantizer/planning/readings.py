@@ -14,8 +14,8 @@ from qgen.codegen.language.codebook import enumerate_levels
 from qgen.codegen.language.expressions import Expr, Mistake
 from qgen.codegen.language.fields import every_value
 from qgen.codegen.language.spec import Spec
-from qgen.codegen.quantizer.algebra import ZERO, product, split_level, substituted, total
 from qgen.codegen.quantizer.books import MOST_VARIANTS, tried_variants
+from qgen.codegen.quantizer.planning.algebra import ZERO, product, split_level, substituted, total
 
 _MOST_REDUCTIONS = 16  # of one spec
 _FEW_VARIANTS = 4  # are each worth a search of their own

@@ -12,11 +12,11 @@ from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.quantizer.arrays import Module, divide, spread
 from qgen.codegen.quantizer.books import tried_variants
-from qgen.codegen.quantizer.formulas import Formulas
 from qgen.codegen.quantizer.groups import units_of
 from qgen.codegen.quantizer.loops.compiler import PADDING
 from qgen.codegen.quantizer.loops.feedback import Columns, round_block
-from qgen.codegen.quantizer.readings import shares_a_variant_field
+from qgen.codegen.quantizer.planning.formulas import Formulas
+from qgen.codegen.quantizer.planning.readings import shares_a_variant_field
 from qgen.codegen.quantizer.rounding import Rounder, blank_choice
 
 _COLUMNS_AT_ONCE = 64  # that take up the errors of all other columns in one matrix product

@@ -1,0 +1,1 @@
+"""Error feedback: quantizing with the moments of a layer's inputs."""

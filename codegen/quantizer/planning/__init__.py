@@ -1,0 +1,1 @@
+"""What the search works out from a spec before it sees any weights: how to read it, and how to set its fields."""
