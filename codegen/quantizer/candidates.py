@@ -134,17 +134,22 @@ def _outcome(spec: Spec, reading: Reading, plan: Plan, values: Array, importance
     xp, search, (count, span) = module_of(values), Search(plan, values, importance), values.shape
     free, per_span = search.free_fit(), search.groups.per_span
     state = search.from_free_fit(free)
-    (raws, errors), wished_errors = search.store.raws(state), run_sums(free.error, per_span)
-    settled = 0 if plan.shares_a_lopsided_sign else _SETTLED_IF_REGULAR if plan.is_regular else _SETTLED
-    is_open = (errors > settled * wished_errors) & plan.has_other_starts
+    starts = []
     if plan.rounder.is_grid and plan.is_regular and not plan.offset:
         # Plain rounding costs a grid a whole search, and its larger scales gain only by clipping less.
+        raws, errors = search.store.raws(state)
         clipping = run_sums(search.groups.clipping_errors(search.store.scale_and_offset(state)[0]), per_span)
-        plain_errors, plain_may_win = errors, clipping > _CLIPPED * errors
+        own_errors = plain_errors = errors
+        starts.append((clipping > _CLIPPED * errors, Search.from_plain_rounding))
     else:
-        plain_errors = search.plain().errors
-        plain_may_win = plain_errors < errors
-    for wanted, start in ((plain_may_win, Search.from_plain_rounding), (is_open, Search.from_other_starts)):
+        own, plain = search.scored(state), search.plain()
+        raws, errors = search.store.raws(search.best([own, plain]).state)
+        own_errors, plain_errors = own.errors, plain.errors
+    wished_errors = run_sums(free.error, per_span)
+    settled = 0 if plan.shares_a_lopsided_sign else _SETTLED_IF_REGULAR if plan.is_regular else _SETTLED
+    if plan.has_other_starts:
+        starts.append((own_errors > settled * wished_errors, Search.from_other_starts))
+    for wanted, start in starts:
         spans = xp.flatnonzero(wanted)
         if len(spans):
             again = Search(plan, values[spans], importance[spans])

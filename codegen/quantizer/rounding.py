@@ -34,7 +34,9 @@ class Rounder:
             )
             for own in (books.fine, books.rough)
         )
-        self._entries_are_codes = np.array_equal(books.codes, np.indices(books.codes.shape)[1])
+        # Evenly spaced levels mostly have codes that count up, from 0 or, if they are signed, from the middle.
+        flips = np.unique(books.codes ^ np.arange(books.codes.size).reshape(books.codes.shape))
+        self._code_flip = int(flips[0]) if len(flips) == len(variants) == 1 else None
         levels = book.levels[variants][:, book.storable_codes].astype(int)
         levels = np.abs(levels) if spec.signs else levels
         values = np.unique(np.concatenate([levels, -levels]) if spec.signs else levels)
@@ -65,8 +67,7 @@ class Rounder:
         entries = in_order(choice.entries, book.width, np.int32 if self.variant_count > 1 else self._codes.dtype)
         if self.variant_count > 1:
             entries += in_order(choice.variants, book.width, np.int32) * self._codes.shape[1]
-        is_stored = self._entries_are_codes and self.variant_count == 1
-        codes = entries if is_stored else self._codes.take(entries)
+        codes = self._codes.take(entries) if self._code_flip is None else entries ^ self._code_flip
         raws = split_joined(book.code_fields, codes) if len(book.code_fields) > 1 else {book.code_fields[0].name: codes}
         for field in book.variant_fields:
             variants = self._variants.take(in_order(choice.variants, field.per or self._span))

@@ -57,7 +57,7 @@ class Search:
         return polished(self.store, self.store.rounded(self._wish(free)))
 
     def plain(self) -> Scales:
-        return self._scored(self.from_plain_rounding())
+        return self.scored(self.from_plain_rounding())
 
     def from_plain_rounding(self) -> State:
         """The levels just cover the weights, and each field is rounded without any search."""
@@ -67,13 +67,13 @@ class Search:
         """The best of plain rounding and, for each sign of the scale, the best of several starts, polished."""
         found = [self.plain()]
         for sign in self.plan.signs[: 1 if self.plan.rounder.is_symmetric else None]:
-            starts = [self._scored(self.store.rounded(wish)) for wish in self._wishes(sign)]
+            starts = [self.scored(self.store.rounded(wish)) for wish in self._wishes(sign)]
             if self.plan.offset:
-                starts += [self._scored(self._rescaled(start.state, sign)) for start in starts]
-            found.append(self._scored(polished(self.store, self._best(starts).state)))
-        return self._best(found).state
+                starts += [self.scored(self._rescaled(start.state, sign)) for start in starts]
+            found.append(self.scored(polished(self.store, self.best(starts).state)))
+        return self.best(found).state
 
-    def _best(self, candidates: Sequence[Scales]) -> Scales:
+    def best(self, candidates: Sequence[Scales]) -> Scales:
         """Each span's best. The earlier candidate wins a tie."""
         state, errors = candidates[0]
         for other in candidates[1:]:
@@ -82,7 +82,7 @@ class Search:
             errors = where(wins, other.errors, errors)
         return Scales(state, errors)
 
-    def _scored(self, state: State) -> Scales:
+    def scored(self, state: State) -> Scales:
         return Scales(state, self.store.errors(state))
 
     def _wish(self, fit: Fit) -> Wish:
