@@ -49,7 +49,7 @@ class HollowModel:
         return Cutter(build_tokenizer(self.file), self.model.config.max_position_embeddings)
 
     def subject(self, chunks: Tensor, at_once: int) -> Subject:
-        batches = [Batch((ids,), {"use_cache": False}) for ids in chunks.to(self.device).split(at_once)]
+        batches = [Batch((ids,), {"use_cache": False}) for ids in torch.split(chunks.to(self.device), at_once)]
         return Subject(self.model, self.chain, batches, residuals_of(self.chain, self.architecture), self.loaded)
 
     @contextmanager

@@ -13,6 +13,7 @@ from qgen.codegen.errors import Error
 _PANEL = 512  # columns; H is symmetric, so only the panels on and below its diagonal are summed
 _PRIOR_TOKENS = 1 / 8  # for each column: the importance counts as much as so many tokens
 _OWN_DAMPING, _COMMON_DAMPING = 0.15, 0.1  # of each column's own moment, and of the median
+_HUGE_INPUT, _LEAST_SIZE = 10, 0.5  # in squares, over the median token's
 
 
 class Sums:
@@ -26,19 +27,30 @@ class Sums:
         self._is_tall = rows > columns and not has_lag
         self._drift = torch.zeros(columns if self._is_tall else rows, columns, device=weights.device)
 
+    def add_to_stream(self, x: Tensor, original: Tensor, stream: Tensor, original_stream: Tensor) -> None:
+        """As `add`, where the outputs are added to a residual stream, which each model has in its own version.
+
+        All that reads the stream divides it by its size, so an error counts less in a token whose stream is large, or
+        is about to become so through a huge input.
+        """
+        x, original, stream, original_stream = (t.to(self._squares) for t in (x, original, stream, original_stream))
+        sizes = torch.maximum(_relative_squares(original_stream), _relative_squares(original) / _HUGE_INPUT)
+        shares = sizes.clamp(min=_LEAST_SIZE).rsqrt()
+        self.add(shares * x, shares * original, shares * (original_stream - stream))
+
     def add(self, x: Tensor, original: Tensor | None = None, lag: Tensor | None = None) -> None:
         """Adds the inputs [tokens, columns], and those that the original model has in their place.
 
         If the outputs are added to a residual stream, `lag` is the original model's stream less the quantized one's.
         """
-        x = x.float()
+        x = x.to(self._squares)
         self.tokens += len(x)
         for start in range(0, x.shape[1], _PANEL):
             end = start + _PANEL
             self._squares[start:end, :end].addmm_(x[:, start:end].T, x[:, :end])
         if original is None:
             return
-        missed = original.float() - x
+        missed = original.to(x) - x
         if not self._is_tall:
             missed = missed @ self.weights.float().T
             missed = missed if lag is None else missed + lag
@@ -70,6 +82,12 @@ class Sums:
             return own if own.any() else torch.ones_like(own)
         importance = importance.to(own)
         return importance * (own.mean() / importance.mean()) if own.any() else importance
+
+
+def _relative_squares(values: Tensor) -> Tensor:
+    """Each token's squared size over the median token's, as [tokens, 1]."""
+    squares = values.square().sum(dim=1, keepdim=True)
+    return squares / squares.median().clamp(min=1e-30)
 
 
 def _solved(moments: Tensor, drift: Tensor) -> Tensor:

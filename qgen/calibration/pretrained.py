@@ -60,7 +60,7 @@ class Pretrained:
     def trial(self, wish: Format, chunks: Tensor, rounder: Rounder) -> Trial:
         formats = {m.name: substitute(wish, m.shape[-1]) if m.shape[-1] % wish.block else wish for m in self.matrices}
         targets = {path: Target(path, fmt) for path, fmt in formats.items() if fmt}
-        batches = [{"input_ids": ids} for ids in chunks.split(CHUNKS_AT_ONCE[self.model.device.type])]
+        batches = [{"input_ids": ids} for ids in torch.split(chunks, CHUNKS_AT_ONCE[self.model.device.type])]
         results, quantized = calibrated(self.model, targets, batches, rounder), copy.deepcopy(self.model)
         for path, result in results.items():
             decode_into(matrix_at(quantized, path).weights, targets[path].format, result.packed)

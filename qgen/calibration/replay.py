@@ -45,11 +45,17 @@ class Replay:
         """The current link, or None when only what follows the chain is left."""
         return self.chain[self.finished] if self.finished < len(self.chain) else None
 
-    def calls(self, batch: int, watched: Collection[nn.Module], last: nn.Module | None = None) -> list[Call]:
+    def calls(
+        self,
+        batch: int,
+        watched: Collection[nn.Module],
+        last: nn.Module | None = None,
+        settled: Collection[nn.Module] = (),
+    ) -> list[Call]:
         """The calls of the watched modules, up to the end of the current link, or up to that of `last`.
 
-        Naming `last` promises that nothing before it will change any more. So the parts of the link that end before it,
-        such as attention, are not computed again.
+        The `settled` parts of the link, such as attention, are called once and will change no more. If they end before
+        `last`, their outputs are kept, and later passes do not compute them again.
         """
         calls = []
 
@@ -64,9 +70,8 @@ class Replay:
         with ExitStack() as hooks:
             for module in watched:
                 hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
-            for part in self.link.children() if self.link is not None and last is not None else ():
-                if any(part.children()) and part not in self._known[batch]:
-                    hooks.enter_context(part.register_forward_hook(keep))
+            for part in set(settled) - self._known[batch].keys():
+                hooks.enter_context(part.register_forward_hook(keep))
             self.output(batch)
         return calls
 
@@ -78,11 +83,10 @@ class Replay:
             outputs.append(output)
             raise _Enough
 
-        known = self._known[batch] | dict.fromkeys(self.chain[: self.finished], self.states[batch])
+        known = _copied(self._known[batch]) | dict.fromkeys(self.chain[: self.finished], _copied(self.states[batch]))
         with ExitStack() as changes, suppress(_Enough):
-            copies = {id(output): _copied(output) for output in {id(o): o for o in known.values()}.values()}
             for module, output in known.items():
-                changes.enter_context(_replaced(vars(module), "forward", _giving(copies[id(output)])))
+                changes.enter_context(_replaced(vars(module), "forward", _giving(output)))
             for (module, name), values in self.changed.items():
                 changes.enter_context(_replaced(module._parameters, name, values))
             if self.link is not None:

@@ -73,9 +73,16 @@ class _Sequence:
 
     def _quantize_link(self) -> None:
         groups, is_straight = self._groups()
-        size = max(1, math.ceil(len(groups) / _MOST_PASSES))
-        for start in range(0, len(groups), size):
-            self._quantize_groups(groups[start : start + size], is_straight and size == 1)
+        if not is_straight or len(groups) > _MOST_PASSES:
+            size = max(1, math.ceil(len(groups) / _MOST_PASSES))
+            for start in range(0, len(groups), size):
+                self._quantize_groups(groups[start : start + size], None, [])
+            return
+        link, done = self.original.link, set[nn.Module]()
+        parts = [] if link is None else [part for part in link.children() if part not in self.pending]
+        for group in groups:
+            self._quantize_groups([group], group[0], [part for part in parts if done & set(part.modules())])
+            done.update(group)
 
     def _groups(self) -> tuple[list[_Group], bool]:
         """The pending modules that the current link reaches, in order, and whether it simply calls each once."""
@@ -101,22 +108,28 @@ class _Sequence:
             is_straight = batch == 0 and len(calls) == len(counts)
         return groups, is_straight
 
-    def _quantize_groups(self, groups: list[_Group], may_stop_early: bool) -> None:
+    def _quantize_groups(self, groups: list[_Group], last: nn.Module | None, settled: list[nn.Module]) -> None:
+        """Gathers the groups' inputs in one pass over the batches. `Replay.calls` explains the other arguments."""
         sums = {group[0]: self._sums_for(group) for group in groups if not holds_experts(group[0])}
         routed: dict[nn.Module, list[list[Tensor]]] = {group[0]: [] for group in groups if group[0] not in sums}
         norms = {module: self.subject.residuals[module] for module in sums if module in self.subject.residuals}
-        watched, last = {*sums, *routed, *norms.values()}, groups[-1][0] if may_stop_early else None
-        for batch, (_, keywords) in enumerate(self.subject.batches):
-            ours, theirs = (replay.calls(batch, watched, last) for replay in (self.quantized, self.original))
-            mask = keywords.get("attention_mask")
+
+        def gather(batch: int, mask: Tensor | None) -> None:
+            watched = {*sums, *routed, *norms.values()}
+            ours, theirs = (replay.calls(batch, watched, last, settled) for replay in (self.quantized, self.original))
             for module, own in sums.items():
-                lags = [original - x for x, original in _pairs(norms.get(module), ours, theirs, mask)]
+                streams = next(_pairs(norms.get(module), ours, theirs, mask), None)
                 for x, original in _pairs(module, ours, theirs, mask):
-                    own.add(x, original if self._sees_all_tokens(module) else None, *lags[:1])
+                    if streams:
+                        own.add_to_stream(x, original, *streams)
+                    else:
+                        own.add(x, original if self._sees_all_tokens(module) else None)
             for module, kept in routed.items():
                 for (_, inputs), (_, originals) in zip(_of(module, ours), _of(module, theirs), strict=True):
                     kept.append([_tokens(values, mask) for values in (originals[0], *inputs[:3])])
-            del ours, theirs
+
+        for batch, (_, keywords) in enumerate(self.subject.batches):
+            gather(batch, keywords.get("attention_mask"))
         for group in groups:
             if group[0] in sums:
                 self._quantize_linear(group, sums.pop(group[0]))
@@ -177,7 +190,9 @@ class _Sequence:
         first, results = self.targets[paths[0]], {}
         importance = prior if first.importance is None else first.importance[index]
         aim, moments = sums.finish(first.name, importance, first.as_input)
-        aims = dict(zip(paths, aim.split([self.matrices[path].weights.shape[-2] for path in paths]), strict=True))
+        aims = dict(
+            zip(paths, torch.split(aim, [self.matrices[path].weights.shape[-2] for path in paths]), strict=True)
+        )
         for fmt in dict.fromkeys(self.targets[path].format for path in paths):
             alike = [path for path in paths if self.targets[path].format == fmt]
             names = " or ".join(dict.fromkeys(self.targets[path].name for path in alike))

@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
     imatrix = load_imatrix(arguments.imatrix, model)
     calibration = _calibration(model, imatrix, arguments) if arguments.text else None
     if isinstance(choice, Budget):
-        sensitivities = usual_sensitivities(model, imatrix) if not calibration else calibration.survey.sensitivities
+        sensitivities = calibration.survey.sensitivities if calibration else usual_sensitivities(model)
         choice = choice.assignment(sensitivities, arguments.device or "cpu", arguments.threads)
     steps = recipe(model, choice, overrides(arguments), pure=arguments.pure, has_imatrix=knows_inputs)
     conversion = plan_conversion(model, steps, imatrix, choice.file_type if isinstance(choice, Assignment) else None)

@@ -17,7 +17,7 @@ from qgen.convert.model import plan_conversion
 from qgen.convert.recipe import Target, recipe
 from qgen.convert.rules import count_of, of_kind
 from qgen.gguf.file import GgufFile, Tensor
-from qgen.gguf.imatrix import Imatrix, estimated_for_output, importance_of
+from qgen.gguf.imatrix import estimated_for_output, importance_of
 from qgen.runtime.verify.checks import spread
 
 _DATA = "mixes/sizes.toml"
@@ -43,7 +43,7 @@ class Budget:
         self._model, self._size, self._overrides = model, size, overrides
         formats = list(dict.fromkeys(formats)) or list(map(load_format, built_in_data(_DATA)["formats"]))
         marked = recipe(model, formats[0], [(pattern, None) for pattern, _ in overrides], pure=True)
-        self._tensors = [step.tensor for step in marked if step.asked is not None]
+        self._tensors = [model[step.tensor.name] for step in marked if step.asked is not None]
         self._options = {tensor.name: _options(tensor, formats, model.alignment) for tensor in self._tensors}
         self._least = self._size_of({name: next(iter(options)) for name, options in self._options.items()})
         if self._least > size:
@@ -76,7 +76,7 @@ def _assignment(choice: Mapping[str, Format | None]) -> Assignment:
 
 def _options(tensor: Tensor, formats: Iterable[Format], alignment: int) -> dict[Format | None, int]:
     """What a tensor can become, with the bytes that it then takes, the smallest first. None keeps it."""
-    rows, columns, kept = math.prod(tensor.shape[:-1]), tensor.shape[-1], tensor.packed.size
+    rows, columns, kept = math.prod(tensor.shape[:-1]), tensor.shape[-1], tensor.unscaled.packed.size
     sizes = {fmt: rows * fmt.row_bytes(columns) for fmt in formats if columns % fmt.block == 0}
     options = [*((fmt, size) for fmt, size in sizes.items() if size < kept), (None, kept)]
     return {fmt: size + -size % alignment for fmt, size in sorted(options, key=lambda option: option[1])}
@@ -107,13 +107,17 @@ def best_picks(sizes: Sequence[Array], costs: Sequence[Array], room: int) -> lis
     return picks[::-1]
 
 
-def usual_sensitivities(model: GgufFile, imatrix: Imatrix) -> dict[str, Sensitivity]:
-    """For want of a text: a tensor's relative error costs what is usual for its kind."""
-    matrices, known, sensitivities = weight_matrices(model), {**estimated_for_output(model), **imatrix}, {}
+def usual_sensitivities(model: GgufFile) -> dict[str, Sensitivity]:
+    """For want of a text: a tensor's relative error costs what is usual for its kind.
+
+    An importance matrix would mislead here. One token can give a few columns of a tensor nearly all its importance, and
+    since every format fits those few well, the tensor would seem to need no bits.
+    """
+    matrices, known, sensitivities = weight_matrices(model), estimated_for_output(model), {}
     kinds = built_in_data(_DATA)["sensitivity"]
     factors = {tensor.name: factor for kind, factor in kinds.items() for tensor in of_kind(model, matrices, kind)}
     used, experts = (count_of(model, key) for key in (Keys.LLM.EXPERT_USED_COUNT, Keys.LLM.EXPERT_COUNT))
-    for tensor in (matrix.unscaled for matrix in matrices):
+    for tensor in matrices:
         importance, shape = importance_of(tensor, known), tensor.shape
         columns = np.ones((math.prod(shape[:-2]), shape[-1])) if importance is None else importance
         _, values, weights = _rows(tensor, spread(math.prod(shape[:-1]), _SIZED_ROWS), columns)
@@ -143,7 +147,7 @@ def _sample(tensor: Tensor, sensitivity: Sensitivity, count: int) -> _Sample:
 
     def drawn(stakes: Array, count: int) -> Array:
         sums = np.cumsum(stakes)
-        return np.searchsorted(sums, (np.arange(count) + 0.5) / count * sums[-1])
+        return np.asarray(np.searchsorted(sums, (np.arange(count) + 0.5) / count * sums[-1]))
 
     factors = sensitivity.rows.ravel()
     many = _rows(tensor, drawn(factors, _SIZED_ROWS), sensitivity.columns)

@@ -8,6 +8,7 @@ from models import tiny_model
 from torch import nn
 
 import qgen
+from qgen.calibration import rounding
 from qgen.calibration.moments import Sums
 from qgen.calibration.replay import Batch, find_chain
 from qgen.torch import quantize_model
@@ -68,9 +69,18 @@ def test_a_transformers_model_gains(arch, tmp_path, place):
         pytest.importorskip("cupy")
     model = tiny_model(tmp_path / "m.gguf", arch, hidden_size=64).to(place)
     ids = torch.randint(3, 30, (20, 64), generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        assert len(find_chain(model, Batch((ids[:1].to(place),), {}))) == 2
     batches = ({"input_ids": batch} for batch in ids[:16].split(8))
     calibrated, plain = errors(model, batches, lambda model: model(ids[16:].to(place)).logits, device=place)
     assert calibrated < 0.6 * plain
+
+
+def test_threads_share_the_rows(monkeypatch):
+    monkeypatch.setattr(rounding, "_LEAST_SHARE", 64)
+    fmt, weights, x = qgen.load_format("Q4_0"), correlated(50, 64, 0), correlated(300, 64, 1)
+    alone, shared = (rounding.Rounder("cpu", threads).pack("w", fmt, weights, x.T @ x) for threads in (1, 3))
+    assert (alone == shared).mean() > 0.99
 
 
 def test_padding_does_not_count(tmp_path):
@@ -111,6 +121,15 @@ def test_a_failure_leaves_the_model_as_it_was(batches, cause):
         quantize_model(model, "Q4_0", calibration=batches)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(m.training and not m._forward_pre_hooks and "forward" not in vars(m) for m in model.modules())
+
+
+def test_a_token_with_a_huge_stream_does_not_drown_the_others():
+    torch.manual_seed(0)
+    weights, x, stream = torch.randn(16, 32), torch.randn(500, 32), torch.randn(500, 16)
+    stream[0] *= 3000
+    sums = Sums(weights, has_lag=True)
+    sums.add_to_stream(x, x, 1.01 * stream, stream)
+    assert (sums.finish("w", None)[0] - weights).abs().max() < 0.01
 
 
 @pytest.mark.parametrize("rows", [16, 700])

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from models import changed_model, english, fuse_attention, real_model, tiny_model, write_model
+from support import ROOT
 
 import qgen
 from qgen.calibration import files, sequence
@@ -86,13 +87,13 @@ def test_a_text_beats_its_importance_matrix(kind, run, tmp_path):
     assert not list(tmp_path.glob(".qgen*"))
 
 
-def test_no_format_is_worse_than_with_the_importance_matrix_on_a_real_model(run):
-    source, studied = real_model("distilbert/distilgpt2"), english(7500)
+def test_a_real_model_is_better_on_another_kind_of_text(run):
+    source, studied = real_model("distilbert/distilgpt2"), english(5200)
     Path("text.txt").write_text(studied)
-    licence = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
+    licence = " ".join((ROOT / "LICENSE").read_text().split())
     divergence = divergences(source, studied, licence)
     for name in ("Q4_0", "Q2_K"):
-        options = "--format", "keep", "--tensor", f"blk.0.*={name}", "--force", "--threads", 1
+        options = "--format", "keep", "--tensor", f"blk.1.attn_*={name}", "--force", "--threads", 1
         run("quantize", source, "plain.gguf", *options, "--imatrix", "i.gguf")
         run("quantize", source, "out.gguf", *options, "--text", "text.txt")
         assert divergence("out.gguf") < divergence("plain.gguf")
