@@ -26,19 +26,25 @@ def seconds(*words: object) -> float:
     return timeit.timeit(partial(call, *words), number=1)
 
 
+def types_in(path: Path) -> dict[str, str]:
+    return {name: tensor.type_name for name, tensor in qgen.read_gguf(path).items()}
+
+
 def quantizing(model: Path, imatrix: Path, names: list[str]) -> None:
     """Whole programs by the wall clock, with every matrix but the embedding in the one format."""
     qgen.load_format(names[0]).quantize(np.ones((1, 256)))  # which compiles the loops, if this is their first use
     rows = []
     for name in tracked(names, "Quantizing"):
         with tempfile.TemporaryDirectory() as folder:
-            both = "--pure", "--imatrix", imatrix
-            ours = "--format", name, "--tensor", "token_embd=F16", "--threads", 1, model, Path(folder, "ours.gguf")
-            theirs = "--token-embedding-type", "f16", "--tensor-type", f"blk={name}", model, Path(folder, "theirs.gguf")
+            ours, theirs = Path(folder, "ours.gguf"), Path(folder, "theirs.gguf")
+            our_options = "--format", name, "--pure", "--tensor", "token_embd=F16", "--threads", 1, "--imatrix", imatrix
+            their_options = "--tensor-type", f"blk={name}", "--token-embedding-type", "f16", "--imatrix", imatrix
             times = (
-                seconds(sys.executable, "-m", "qgen", "quantize", *both, *ours),
-                seconds("llama-quantize", *both, *theirs, name, 1),
+                seconds(sys.executable, "-m", "qgen", "quantize", *our_options, model, ours),
+                seconds("llama-quantize", *their_options, model, theirs, name, 1),
             )
+            if types_in(ours) != types_in(theirs):
+                sys.exit(f"the two programs did not give the tensors the same types for {name}")
         rows.append((name, *times, times[1] / times[0]))
     print_table(
         ("format", "qgen, s", "llama-quantize, s", "speed-up"), [(n, *(f"{x:.2f}" for x in r)) for n, *r in rows]

@@ -53,7 +53,7 @@ def _searched(spec: Spec, values: Array, importance: Array | None) -> Iterator[t
 
 def _chunk_weights(xp: Module) -> int:
     """About how many weights to search at once. On a CPU they fit its cache."""
-    return 1 << 18 if xp is np else 1 << 24
+    return 1 << 19 if xp is np else 1 << 24
 
 
 def checked_weights(given: Array) -> Array:

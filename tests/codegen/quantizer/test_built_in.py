@@ -189,7 +189,7 @@ def test_threads_that_overlap_leave_blas_as_it_was(monkeypatch):
 
 def test_memory_does_not_grow_with_the_tensor():
     fmt, peaks = qgen.load_format("Q4_0"), []
-    for rows in (256, 2560):
+    for rows in (512, 2560):
         values = np.broadcast_to(gaussian(1, 1024).astype(np.float16), (rows, 1024))
         tracemalloc.start()
         size = fmt.quantize(values).nbytes
