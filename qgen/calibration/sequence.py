@@ -123,7 +123,7 @@ class _Sequence:
                     if streams:
                         own.add_to_stream(x, original, *streams)
                     else:
-                        own.add(x, original if self._sees_all_tokens(module) else None)
+                        own.add(x, original if self._is_aimed(module) else None)
             for module, kept in routed.items():
                 for (_, inputs), (_, originals) in zip(_of(module, ours), _of(module, theirs), strict=True):
                     kept.append([_tokens(values, mask) for values in (originals[0], *inputs[:3])])
@@ -136,9 +136,14 @@ class _Sequence:
             else:
                 self._quantize_experts(group[0], *map(torch.cat, zip(*routed.pop(group[0]), strict=True)))
 
-    def _sees_all_tokens(self, module: nn.Module) -> bool:
-        """A layer of one expert may get other tokens in the quantized model than in the original."""
-        return "experts" not in self.pending[module]["weight"].split(".")
+    def _is_aimed(self, module: nn.Module) -> bool:
+        """Whether a layer's weights may be shifted towards the original model's outputs.
+
+        A tied embedding's shift would change the model's input too. And a layer that is one expert's may get other
+        tokens in the quantized model than in the original.
+        """
+        path = self.pending[module]["weight"]
+        return self.targets[path].as_input is None and "experts" not in path.split(".")
 
     def _sums_for(self, group: _Group) -> Sums:
         return Sums(
