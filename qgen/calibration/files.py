@@ -50,9 +50,9 @@ class Calibration:
             outcome, entry = outcomes[path], outcomes[path].entry
             outcome.squared_error += result.error
             outcome.energy += result.energy
-            if outcome.calibrated is None:  # written out, since a full disk would end a process that writes to a map
+            if outcome.calibrated is None:
                 outcome.calibrated, packed = places[entry.name], np.zeros(entry.size, np.uint8)
-            else:
+            else:  # the file fuses this matrix with an earlier one
                 packed = np.fromfile(outcome.calibrated, np.uint8)
             matrices = packed.reshape(*result.packed.shape[:-2], -1, entry.row_bytes)
             matrices[..., self.hollow.stored[path].rows, :] = result.packed

@@ -64,7 +64,7 @@ class Sums:
         moments, weights = self._squares.tril_(), self.weights.float()
         moments += moments.tril(-1).T
         if not (moments.isfinite().all() and self._drift.isfinite().all()):
-            raise Error(f"the inputs of {name} hold a NaN or an infinity, or are too large")
+            raise Error(f"the inputs or weights of {name} hold a NaN or an infinity, or are too large")
         prior_tokens = _PRIOR_TOKENS * len(moments)
         moments.diagonal().add_(prior_tokens * self._prior(importance))
         moments /= self.tokens + prior_tokens

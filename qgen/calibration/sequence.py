@@ -146,9 +146,8 @@ class _Sequence:
         return self.targets[path].as_input is None and "experts" not in path.split(".")
 
     def _sums_for(self, group: _Group) -> Sums:
-        return Sums(
-            _stacked([Matrix(module, "weight").weights for module in group]), group[0] in self.subject.residuals
-        )
+        weights = _stacked([Matrix(module, "weight").weights for module in group])
+        return Sums(weights, has_lag=group[0] in self.subject.residuals)
 
     def _quantize_linear(self, group: _Group, sums: Sums) -> None:
         paths = [self.pending.pop(module)["weight"] for module in group]
@@ -195,9 +194,8 @@ class _Sequence:
         first, results = self.targets[paths[0]], {}
         importance = prior if first.importance is None else first.importance[index]
         aim, moments = sums.finish(first.name, importance, first.as_input)
-        aims = dict(
-            zip(paths, torch.split(aim, [self.matrices[path].weights.shape[-2] for path in paths]), strict=True)
-        )
+        heights = [self.matrices[path].weights.shape[-2] for path in paths]
+        aims = dict(zip(paths, torch.split(aim, heights), strict=True))
         for fmt in dict.fromkeys(self.targets[path].format for path in paths):
             alike = [path for path in paths if self.targets[path].format == fmt]
             names = " or ".join(dict.fromkeys(self.targets[path].name for path in alike))

@@ -78,7 +78,9 @@ def _options(tensor: Tensor, formats: Iterable[Format], alignment: int) -> dict[
     """What a tensor can become, with the bytes that it then takes, the smallest first. None keeps it."""
     rows, columns, kept = math.prod(tensor.shape[:-1]), tensor.shape[-1], tensor.unscaled.packed.size
     sizes = {fmt: rows * fmt.row_bytes(columns) for fmt in formats if columns % fmt.block == 0}
-    options = [*((fmt, size) for fmt, size in sizes.items() if size < kept), (None, kept)]
+    options: list[tuple[Format | None, int]] = [(fmt, size) for fmt, size in sizes.items() if size < kept]
+    if not options or tensor.format or len(tensor.shape) == 2:  # a layer's experts load only if all or none are packed
+        options.append((None, kept))
     return {fmt: size + -size % alignment for fmt, size in sorted(options, key=lambda option: option[1])}
 
 

@@ -22,9 +22,10 @@ class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.inner = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64))
+        self.twice = nn.Sequential(nn.Softsign())
 
     def forward(self, x):
-        x += self.inner(x)
+        x += self.inner(self.twice(x) + self.twice(3 * x))
         return x
 
 
@@ -110,7 +111,7 @@ def test_layers_that_are_shared_unreached_or_skipped():
         ([], "no batches"),
         ("some text", "batches of the model's inputs, not str"),
         (["some text"], "tokenize any text first"),
-        ([torch.ones(3, 64), torch.full((3, 64), torch.nan)], "the inputs of first hold a NaN"),
+        ([torch.ones(3, 64), torch.full((3, 64), torch.nan)], "the inputs or weights of first hold a NaN"),
         ([torch.ones(3, 64), {"y": torch.ones(3, 64)}], "unexpected keyword"),
     ],
 )

@@ -60,6 +60,13 @@ def test_the_size_is_never_passed_and_is_nearly_reached(run, model, among):
     assert set(types().values()) == {"F16", "F32"}
 
 
+def test_experts_stay_packed_so_that_the_file_loads(run, tmp_path):
+    tiny_model(tmp_path / "m.gguf", "qwen3_moe", hidden_size=64, num_hidden_layers=1)
+    run("quantize", "m.gguf", "out.gguf", "--bits", "20", *AMONG)
+    assert {kind for name, kind in types().items() if "exps" in name} == {"Q8_0"}
+    qgen.torch.load_model("out.gguf", "cpu")
+
+
 def test_bits_are_those_of_the_whole_file_in_formats_that_llama_cpp_runs(run, model):
     printed = run("quantize", model, "out.gguf", "--bits", "5.5")
     assert 5.4 < float(re.search(r"(\S+) bits a weight", printed)[1]) <= 5.5

@@ -146,7 +146,7 @@ def test_refusals(run, tmp_path):
         ("m.gguf --text absent.txt", "cannot read absent.txt"),
         ("m.gguf --text m.gguf", "not UTF-8 text"),
         ("other.gguf --text text.txt", "architecture 'mamba'; qgen loads llama"),
-        ("changed.gguf --text text.txt", "the inputs of blk.0.ffn_gate.weight hold a NaN"),
+        ("changed.gguf --text text.txt", "the inputs or weights of blk.0.ffn_gate.weight hold a NaN"),
     ]:
         model, *options = words.split()
         assert cause in run("quantize", model, "out.gguf", "--format", "Q4_0", *options, status=1)
