@@ -45,12 +45,12 @@ def test_the_picks_are_the_best_of_all():
         assert tuple(best_picks(sizes, costs, room)) == min(fitting, key=lambda picks: total(costs, picks))
 
 
-@pytest.mark.parametrize("among", ["Q4_0,Q5_1,Q8_0", "my.quant,Q4_0"])
+@pytest.mark.parametrize("among", ["Q4_0,Q5_1,Q8_0", "Q2_K,my.quant,Q4_0"])
 def test_the_size_is_never_passed_and_is_nearly_reached(run, model, among):
     command = "quantize", model, "out.gguf", "--among", among, "--tensor", "blk.0.attn_q=F16", "--force", "--size"
     least = int(re.search(r"smallest file has (\d+) bytes", run(*command, "1kB", status=1))[1])
     assert "does not fit" in run(*command, least - 1, status=1)
-    for size in (least, least + 100, least + 2600, least + 30_000):
+    for size in (least, least + 1400, least + 2700, least + 30_000):
         planned = run(*command, size, "--dry-run")
         run(*command, size)
         assert size - 8000 < Path("out.gguf").stat().st_size <= size
@@ -62,7 +62,7 @@ def test_the_size_is_never_passed_and_is_nearly_reached(run, model, among):
 
 def test_experts_stay_packed_so_that_the_file_loads(run, tmp_path):
     tiny_model(tmp_path / "m.gguf", "qwen3_moe", hidden_size=64, num_hidden_layers=1)
-    run("quantize", "m.gguf", "out.gguf", "--bits", "20", *AMONG)
+    run("quantize", "m.gguf", "out.gguf", "--size", "1TB", *AMONG)
     assert {kind for name, kind in types().items() if "exps" in name} == {"Q8_0"}
     qgen.torch.load_model("out.gguf", "cpu")
 
