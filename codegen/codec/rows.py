@@ -114,10 +114,6 @@ def _signs(signs: Signs, raws: Mapping[str, Array]) -> Array:
     return 1 - 2 * raw.view(np.int8)
 
 
-def per_weight(spec: Spec, expr: Expr, raws: Mapping[str, Array], columns: int) -> Array:
-    return _spread(_shared_values(spec, expr, raws, columns), columns)
-
-
 def _shared_values(spec: Spec, expr: Expr, raws: Mapping[str, Array], columns: int) -> Array:
     """The expression's value, once for each run of weights that shares it."""
     fields = spec.fields_of(expr)

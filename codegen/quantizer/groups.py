@@ -63,7 +63,8 @@ class Groups:
         shape = size + -size % loops.WEIGHTS_A_PASS, self.count + PADDING
         padded = xp.empty((3, *shape), np.float32)
         self.values, self.importance = padded[:2, :size, : self.count]
-        self.values[...], self.importance[...] = values.reshape(-1, size).T, importance.reshape(-1, size).T
+        for given, turned in ((values, padded[0]), (importance, padded[1])):
+            loops.lay_out.over(self.count)(xp.ascontiguousarray(given.reshape(-1, size), np.float32), turned)
         lowest, highest = self.values.min(axis=0), self.values.max(axis=0)
         self.units = spread(units_of(run_maxima(xp.maximum(highest, -lowest), self.per_span)), self.per_span)
         self.values /= self.units

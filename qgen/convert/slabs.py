@@ -43,10 +43,9 @@ def convert(slab: Slab, cupy: Any = None) -> Converted:
     values, target, every = slab.values, slab.target, max(1, slab.values.size // _GPU_SAMPLE) if cupy else 1
     try:
         if isinstance(target, Format):
-            given = (
-                cupy.asarray(values if values.dtype == np.float16 else values.astype(np.float32)) if cupy else values
-            )
-            packed = target.quantize(given, slab.importance)
+            with np.errstate(over="ignore"):  # the quantizer refuses an infinity
+                values = values if cupy and values.dtype == np.float16 else values.astype(np.float32, copy=False)
+            packed = target.quantize(cupy.asarray(values) if cupy else values, slab.importance)
             packed = packed.get() if cupy else packed
             stored = target.dequantize(packed[::every])
         else:
@@ -57,9 +56,10 @@ def convert(slab: Slab, cupy: Any = None) -> Converted:
             packed, stored = floats.view(np.uint8), floats[::every].astype(np.float32)
     except Error as error:
         raise Error(f"tensor {slab.name}: {error}") from None
-    exact = values[::every].astype(np.float64)
-    importance = every * np.broadcast_to(1 if slab.importance is None else slab.importance, values.shape)[::every]
-    return Converted(packed, float((importance * (stored - exact) ** 2).sum()), float((importance * exact**2).sum()))
+    exact = values[::every].astype(np.float32, copy=False)
+    importance = np.broadcast_to(np.float32(1) if slab.importance is None else slab.importance, values.shape)[::every]
+    error, energy = (np.einsum("ij,ij,ij", importance, x, x, dtype=np.float64) for x in (stored - exact, exact))
+    return Converted(packed, every * float(error), every * float(energy))
 
 
 def relative_error(tensors: Iterable[tuple[int, float, float]]) -> float:

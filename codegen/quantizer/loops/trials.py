@@ -16,6 +16,7 @@ SCALE, OFFSET, ERROR, LEVEL_SQUARES, LEVEL_MISSES, LEVELS, MISSES, TRIAL, SCORE,
 NOTHING, SCALE_ON_LINE, SCALE_AND_OFFSET = range(3)
 _FLOAT32_ROUNDING = np.float32(2e-7)
 WEIGHTS_A_PASS = 4  # whose sums stay in registers
+_LANES_A_COPY = 64
 _HUGE = np.float32(1e15)
 
 
@@ -45,6 +46,15 @@ class Trials(NamedTuple):
     repeats: int = 0  # further trials, each of the best so far
     holds_variants: bool = False  # whether to use those in the sheet's choice
     keeps_choice: bool = False  # whether to leave the last trial's choice in the sheet
+
+
+@Loop
+def lay_out(lanes: Lanes, groups: Array, turned: Array) -> None:
+    """Copies [groups, weights of a group] into the sheet's order, several times as fast as NumPy does."""
+    for first in range(lanes[0], lanes[1], _LANES_A_COPY):
+        for weight in range(groups.shape[1]):
+            for lane in each((first, min(first + _LANES_A_COPY, lanes[1]))):
+                turned[weight, lane] = groups[lane, weight]
 
 
 @Loop
