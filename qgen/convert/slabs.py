@@ -54,8 +54,8 @@ def convert(slab: Slab, cupy: Any = None) -> Converted:
             if not np.isfinite(floats).all():
                 raise Error(f"the weights hold a NaN, an infinity, or a number beyond {floats.dtype}")
             packed, stored = floats.view(np.uint8), floats[::every].astype(np.float32)
-    except Error as error:
-        raise Error(f"tensor {slab.name}: {error}") from None
+    except Error as refusal:
+        raise Error(f"tensor {slab.name}: {refusal}") from None
     exact = values[::every].astype(np.float32, copy=False)
     importance = np.broadcast_to(np.float32(1) if slab.importance is None else slab.importance, values.shape)[::every]
     error, energy = (np.einsum("ij,ij,ij", importance, x, x, dtype=np.float64) for x in (stored - exact, exact))
