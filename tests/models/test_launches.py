@@ -55,7 +55,7 @@ def loaded(device, monkeypatch):
     """The kernels that are asked for. With the emulator, a model for "cuda" lies on the CPU and steps there."""
     if device.is_emulated:
         monkeypatch.setattr(places, "place_of", lambda _: Emulated(device))
-        monkeypatch.setattr(loading, "_checked_device", lambda name: torch.device("meta" if name == "meta" else "cpu"))
+        monkeypatch.setattr(loading, "checked_device", lambda name: torch.device("meta" if name == "meta" else "cpu"))
         monkeypatch.setattr(starting, "open_cuda_backend", lambda _: device)
     kernels, load = set(), device.load_kernels
     monkeypatch.setattr(device, "load_kernels", lambda wanted: (kernels.update(wanted := list(wanted)), load(wanted)))
