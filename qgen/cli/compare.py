@@ -14,6 +14,7 @@ from qgen.cli.converting import (
     load_imatrix,
     overrides,
     prepare_torch,
+    single_formats,
     write_model,
 )
 from qgen.cli.options import positive
@@ -23,7 +24,7 @@ from qgen.cli.terminal import print_table, progress_bar, say, tracked
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, format_names, load_format
 from qgen.codegen.text import read_text
-from qgen.convert.mixes import find_mix, weight_matrices
+from qgen.convert.mixes import weight_matrices
 from qgen.convert.model import plan_conversion, relative_error
 from qgen.convert.recipe import recipe
 from qgen.convert.sampling import Sampled, sampled_errors
@@ -62,9 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if mix := next(filter(None, map(find_mix, arguments.formats)), None):
-        raise Error(f"{mix.name} is a mix, and this command compares single formats, such as {mix.format.name}")
-    path, asked = Path(arguments.model), list(dict.fromkeys(map(load_format, arguments.formats)))
+    path, asked = Path(arguments.model), single_formats(arguments.formats, "this command compares")
     file = read_gguf(path) if path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir()) else None
     _check(file, arguments)
     text = read_text(arguments.text) if arguments.text else None

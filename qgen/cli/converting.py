@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from qgen.cli.options import cpu_or_cuda, positive
 from qgen.cli.terminal import progress_bar
 from qgen.codegen.errors import Error
-from qgen.codegen.format import files_of
+from qgen.codegen.format import Format, files_of, load_format
 from qgen.convert.mixes import find_mix
 from qgen.convert.model import Conversion, convert_model
 from qgen.convert.recipe import Target, is_plain, load_target
@@ -42,6 +42,13 @@ def _pair(text: str) -> tuple[str, str]:
     if find_mix(name):
         raise argparse.ArgumentTypeError(f"{name} is a mix for a whole model, and a tensor takes one format")
     return pattern, name
+
+
+def single_formats(names: Sequence[str], taker: str) -> list[Format]:
+    """The distinct formats with these names. `taker` is what refuses a mix, as in "--among takes"."""
+    if mix := next(filter(None, map(find_mix, names)), None):
+        raise Error(f"{mix.name} is a mix, and {taker} single formats, such as {mix.format.name}")
+    return list(dict.fromkeys(map(load_format, names)))
 
 
 def overrides(arguments: argparse.Namespace) -> list[tuple[str, Target]]:

@@ -12,13 +12,14 @@ from qgen.cli.converting import (
     load_imatrix,
     overrides,
     prepare_torch,
+    single_formats,
     write_model,
 )
 from qgen.cli.options import byte_count, positive, positive_number
 from qgen.cli.outputs import add_force, check_outputs
 from qgen.cli.terminal import print_table, progress_bar, say, shape_text, size_text
 from qgen.codegen.errors import Error
-from qgen.codegen.format import Format, files_of, load_format
+from qgen.codegen.format import Format, files_of
 from qgen.codegen.text import read_text
 from qgen.convert.budget import Budget, usual_sensitivities, weight_count
 from qgen.convert.like import types_like
@@ -98,10 +99,8 @@ def _choice(
         option = "--like" if arguments.like else "--bits" if arguments.bits else "--size"
         raise Error(f"--pure gives all matrices one format, and {option} gives each its own; leave one of them out")
     if arguments.size is not None or arguments.bits:
-        if mix := next(filter(None, map(find_mix, arguments.among)), None):
-            raise Error(f"{mix.name} is a mix, and --among takes single formats, such as {mix.format.name}")
         size = int(arguments.bits * weight_count(model) / 8) if arguments.bits else arguments.size
-        return Budget(model, size, list(map(load_format, arguments.among)), overrides(arguments)), []
+        return Budget(model, size, single_formats(arguments.among, "--among takes"), overrides(arguments)), []
     if arguments.among:
         raise Error("--among needs --size or --bits")
     if arguments.like:

@@ -41,7 +41,7 @@ class Budget:
         self, model: GgufFile, size: int, formats: Sequence[Format], overrides: Sequence[tuple[str, Target]]
     ) -> None:
         self._model, self._size, self._overrides = model, size, overrides
-        formats = list(dict.fromkeys(formats)) or list(map(load_format, built_in_data(_DATA)["formats"]))
+        formats = formats or list(map(load_format, built_in_data(_DATA)["formats"]))
         marked = recipe(model, formats[0], [(pattern, None) for pattern, _ in overrides], pure=True)
         self._tensors = [model[step.tensor.name] for step in marked if step.asked is not None]
         self._options = {tensor.name: _options(tensor, formats, model.alignment) for tensor in self._tensors}
