@@ -61,7 +61,7 @@ def with_digits(book: Codebook) -> Codebook:
     return book
 
 
-def arranged(spec: Spec, variants: Array) -> Books:
+def arranged(spec: Spec, variants: Array, variant_unit: int) -> Books:
     """The books, on the host, for these variants of the spec's codebook."""
     book, words = spec.codebook, _gray_words(spec)
     is_negative = book.levels[variants] < (book.levels.max() <= 0)
@@ -82,7 +82,7 @@ def arranged(spec: Spec, variants: Array) -> Books:
     points = np.stack([variant.T[:, own].transpose(1, 0, 2) for variant, own in zip(levels, members, strict=True)])
     fine = Book(
         levels=levels.astype(np.float32),
-        variant_unit=0,
+        variant_unit=variant_unit,
         has_signs=spec.signs is not None,
         parity_unit=spec.signs.field.bits + 1 if spec.signs and spec.signs.parity else 0,
         is_negative=is_negative,

@@ -24,14 +24,13 @@ class Rounder:
         variants = tried_variants(book) if variants is None or book is not spec.codebook else variants
         spec = replace(spec, codebook=book)
         self._xp, self._spec, self._span = xp, spec, span
-        books, group = arranged(spec, variants), spec.group_size(span)
-        self.variant_count, self._variants, self._codes = len(variants), xp.asarray(variants), xp.asarray(books.codes)
         self.variant_unit = math.lcm(book.width, *(field.per or span for field in book.variant_fields))
+        group = spec.group_size(span)
+        books = arranged(spec, variants, variant_unit=math.gcd(group, self.variant_unit))
+        self.variant_count, self._variants, self._codes = len(variants), xp.asarray(variants), xp.asarray(books.codes)
         self.groups_share_variants = len(variants) > 1 and group % self.variant_unit != 0
         self.fine, self.rough = (
-            Book._make(xp.asarray(item) if isinstance(item, np.ndarray) else item for item in own)._replace(
-                variant_unit=math.gcd(group, self.variant_unit)
-            )
+            Book._make(xp.asarray(item) if isinstance(item, np.ndarray) else item for item in own)
             for own in (books.fine, books.rough)
         )
         # Evenly spaced levels mostly have codes that count up, from 0 or, if they are signed, from the middle.
@@ -68,7 +67,7 @@ class Rounder:
         if self.variant_count > 1:
             entries += in_order(choice.variants, book.width, np.int32) * self._codes.shape[1]
         codes = self._codes.take(entries) if self._code_flip is None else entries ^ self._code_flip
-        raws = split_joined(book.code_fields, codes) if len(book.code_fields) > 1 else {book.code_fields[0].name: codes}
+        raws = split_joined(book.code_fields, codes)
         for field in book.variant_fields:
             variants = self._variants.take(in_order(choice.variants, field.per or self._span))
             raws[field.name] = split_joined(book.variant_fields, variants)[field.name]
