@@ -31,15 +31,15 @@ class _Run(NamedTuple):
 
 def gather(storage: Storage, records: Array) -> dict[str, Array]:
     """Reads each field's raw values, unsigned [records, values], from records that are uint8 [records, size]."""
-    expanded, raws = _expand(storage, records), dict[str, Array]()
+    xp, expanded, raws = module_of(records), _expand(storage, records), dict[str, Array]()
     for name, runs in _runs(storage).items():
         dtype = np.min_scalar_type((1 << storage.positions[name].shape[1]) - 1)
         for run in runs:
             window = expanded[:, run.window]
             window = window.reshape(len(records), window.shape[1] // run.piece, run.piece)
-            bits = window.take(run.pieces, axis=1).reshape(len(records), len(run.bytes))
+            bits = window.take(xp.asarray(run.pieces), axis=1).reshape(len(records), len(run.bytes))
             if run.is_shifted:
-                bits >>= run.shifts
+                bits >>= xp.asarray(run.shifts)
             if run.mask < 255:
                 bits &= run.mask
             bits = bits.astype(dtype, copy=False)
@@ -94,8 +94,10 @@ def _expand(storage: Storage, records: Array) -> Array:
     """Appends the decoded Gray words and base-3 digits, as in language/storage.py, but with all first digits first."""
     if storage.expanded_size == storage.size:
         return records
-    words = gray_decoded(records.take(_gray_bytes(storage), axis=1).view("<u2"))
-    digits = trit_in(records.take(storage.trit_bytes, axis=1)[:, None], _POWERS_OF_THREE).astype(np.uint8)
+    xp = module_of(records)
+    words, trits = (records.take(xp.asarray(at, np.intp), axis=1) for at in (_gray_bytes(storage), storage.trit_bytes))
+    words = gray_decoded(words.view("<u2"))
+    digits = trit_in(trits[:, None], xp.asarray(_POWERS_OF_THREE)).astype(np.uint8)
     digits = digits.reshape(len(records), TRITS_PER_BYTE * len(storage.trit_bytes))
     return np.concatenate([records, words.view(np.uint8), digits], axis=1)
 

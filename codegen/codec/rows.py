@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from qgen.codegen.codec.modules import module_of
 from qgen.codegen.codec.records import gather, scatter
 from qgen.codegen.errors import Error
 from qgen.codegen.language.codebook import Codebook
@@ -13,7 +14,7 @@ from qgen.codegen.language.expressions import Array, Expr
 from qgen.codegen.language.fields import Field, total_bits
 from qgen.codegen.language.spec import Signs, Spec
 
-_CHUNK_WEIGHTS = 1 << 18
+_CHUNK_WEIGHTS, _GPU_CHUNK_WEIGHTS = 1 << 18, 1 << 26
 
 
 def columns_of(spec: Spec, packed: Array) -> int:
@@ -25,12 +26,16 @@ def columns_of(spec: Spec, packed: Array) -> int:
 
 
 def unpack(spec: Spec, packed: Array) -> dict[str, Array]:
-    columns, rows = columns_of(spec, packed), packed.reshape(-1, packed.shape[-1])
-    raws = gather(spec.header, rows[:, : spec.header.size])
-    raws |= gather(spec.storage, rows[:, spec.header.size :].reshape(-1, spec.storage.size))
-    return {
-        name: raws[name].reshape(*packed.shape[:-1], field.values_in(columns)) for name, field in spec.fields.items()
-    }
+    columns = columns_of(spec, packed)
+    raws = _unpack_rows(spec, packed.reshape(-1, packed.shape[-1]), columns)
+    return {name: raw.reshape(*packed.shape[:-1], raw.shape[1]) for name, raw in raws.items()}
+
+
+def _unpack_rows(spec: Spec, rows: Array, columns: int) -> dict[str, Array]:
+    raws = gather(spec.storage, rows[:, spec.header.size :].reshape(-1, spec.storage.size))
+    if spec.header.size:
+        raws |= gather(spec.header, rows[:, : spec.header.size])
+    return {name: raws[name].reshape(len(rows), field.values_in(columns)) for name, field in spec.fields.items()}
 
 
 def pack(spec: Spec, raws: Mapping[str, Array]) -> Array:
@@ -56,19 +61,25 @@ def pack_nearest(spec: Spec, raws: Mapping[str, Array]) -> Array:
 
 
 def dequantize(spec: Spec, packed: Array) -> Array:
-    columns, rows = columns_of(spec, packed), packed.reshape(-1, packed.shape[-1])
-    weights = np.empty((len(rows), columns), np.float32)
-    step = max(1, _CHUNK_WEIGHTS // columns)
+    columns = columns_of(spec, packed)
+    return decode_rows(spec, packed.reshape(-1, packed.shape[-1])).reshape(*packed.shape[:-1], columns)
+
+
+def decode_rows(spec: Spec, rows: Array) -> Array:
+    """The weights of packed [rows, row_bytes], on NumPy or CuPy."""
+    xp, columns = module_of(rows), spec.columns(rows.shape[1])
+    weights: Array = xp.empty((len(rows), columns), np.float32)
+    step = max(1, (_CHUNK_WEIGHTS if xp is np else _GPU_CHUNK_WEIGHTS) // columns)
     for start in range(0, len(rows), step):
-        raws, out = unpack(spec, rows[start : start + step]), weights[start : start + step]
+        raws, out = _unpack_rows(spec, rows[start : start + step], columns), weights[start : start + step]
         out[...] = levels(spec, raws, columns)
         with np.errstate(all="ignore"):  # a stored scale may be huge or not finite
-            for operation, expr in ((np.multiply, spec.scale), (np.add, spec.offset)):
+            for operation, expr in ((xp.multiply, spec.scale), (xp.add, spec.offset)):
                 if expr:  # adding an absent offset would lose -0
                     numbers = _shared_values(spec, expr, raws, columns)
                     groups = out.reshape(len(out), numbers.shape[-1], -1)
                     operation(groups, numbers[..., None], out=groups)
-    return weights.reshape(*packed.shape[:-1], columns)
+    return weights
 
 
 def join(fields: Sequence[Field], raws: Mapping[str, Array], length: int) -> Array:
@@ -86,8 +97,9 @@ def levels(spec: Spec, raws: Mapping[str, Array], columns: int) -> Array:
     """Each weight's level with its sign applied, as int8 [rows, columns]."""
     book = spec.codebook
     entries = join(book.code_fields + book.variant_fields, raws, columns // book.width)
-    if book.width > 1 or entries.dtype != np.uint8:
-        values = book.levels.reshape(-1, book.width).take(entries, axis=0)
+    xp = module_of(entries)
+    if book.width > 1 or entries.dtype != np.uint8 or xp is not np:
+        values: Array = xp.asarray(book.levels).reshape(-1, book.width).take(entries, axis=0)
     elif (shift := _shift_of_levels(book)) is not None:
         values = entries.view(np.int8) + shift
     else:  # several times as fast as `take`
@@ -119,11 +131,12 @@ def _shared_values(spec: Spec, expr: Expr, raws: Mapping[str, Array], columns: i
     fields = spec.fields_of(expr)
     groups = math.lcm(*(field.values_in(columns) for field in fields))
     values = {field.name: _spread(field.value(raws[field.name]), groups) for field in fields}
-    return np.atleast_1d(spec.evaluate(expr, values)).astype(np.float32, copy=False)
+    numbers = spec.evaluate(expr, values, module_of(next(iter(raws.values())))).astype(np.float32, copy=False)
+    return numbers if numbers.ndim else numbers[None]
 
 
 def _spread(values: Array, length: int) -> Array:
-    return values if values.shape[-1] == length else np.repeat(values, length // values.shape[-1], axis=-1)
+    return values if values.shape[-1] == length else values.repeat(length // values.shape[-1], axis=-1)
 
 
 def _shape(spec: Spec, raws: Mapping[str, Array]) -> tuple[tuple[int, ...], int]:

@@ -95,19 +95,25 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "neg": np.negative,
     "abs": np.abs,
     "bytesum": lambda n: sum(n >> shift & 255 for shift in (0, 8, 16, 24)),
-    "pow2": lambda n: np.ldexp(np.float32(1), np.clip(n, -200, 200).astype(np.int32)),
+    "pow2": lambda n: np.ldexp(np.float32(1), n.clip(-200, 200).astype(np.int32)),
 }
 
 
-def evaluate(expr: Expr, values: Mapping[str, Array], tables: Mapping[str, Array], column: Array | int = 0) -> Array:
-    """The expression's value, broadcast over `values` (int64 or float32). `column` picks within a table's entries."""
+def evaluate(
+    expr: Expr, values: Mapping[str, Array], tables: Mapping[str, Array], column: Array | int = 0, xp: Any = np
+) -> Array:
+    """The expression's value, broadcast over `values`, which are int64 or float32 arrays of the module `xp`.
+
+    `column` picks within a table's entries.
+    """
+    as_array: Callable[..., Array] = xp.asarray
     if expr.op == "number":
-        return np.array(expr.number, np.float32 if isinstance(expr.number, float) else np.int64)
+        return as_array(expr.number, np.float32 if isinstance(expr.number, float) else np.int64)
     if expr.op == "name":
         return values[expr.name]
-    args = [evaluate(arg, values, tables, column) for arg in expr.args]
+    args = [evaluate(arg, values, tables, column, xp) for arg in expr.args]
     if expr.op == "lookup":
-        return _look_up(expr, tables[expr.name], args[0], column)
+        return as_array(_look_up(expr, as_array(tables[expr.name]), args[0], column))
     if expr.op in ("floordiv", "mod") and not args[1].all():
         raise Mistake(expr.args[1].at, f"division by zero: `{expr.args[1]}` can be 0")
     if expr.op == "pow" and (args[1] < 0).any():
@@ -115,7 +121,7 @@ def evaluate(expr: Expr, values: Mapping[str, Array], tables: Mapping[str, Array
     if expr.op == "div" or any(arg.dtype == np.float32 for arg in args):
         args = [arg.astype(np.float32, copy=False) for arg in args]
     with np.errstate(all="ignore"):
-        return np.asarray(_OPERATIONS[expr.op](*args))
+        return as_array(_OPERATIONS[expr.op](*args))
 
 
 def _look_up(expr: Expr, table: Array, index: Array, column: Array | int) -> Array:
@@ -124,4 +130,5 @@ def _look_up(expr: Expr, table: Array, index: Array, column: Array | int) -> Arr
         worst = outside.max() if outside.max() > 0 else outside.min()
         cause = f"the index `{expr.args[0]}` reaches {worst}, but table {expr.name} has {len(table)} entries"
         raise Mistake(expr.at, cause)
-    return np.asarray(table[index, column if table.shape[1] > 1 else 0])
+    found: Array = table[index, column if table.shape[1] > 1 else 0]
+    return found

@@ -3,7 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import ModuleType
 from typing import NamedTuple
+
+import numpy as np
 
 from qgen.codegen.errors import Error
 from qgen.codegen.language.codebook import Codebook
@@ -75,8 +78,8 @@ class Spec:
         """How many neighbouring weights of a row share both their scale and their offset."""
         return math.gcd(columns, *(field.per or 0 for field in self.fields_of(self.scale, self.offset)))
 
-    def evaluate(self, expr: Expr, values: Mapping[str, Array]) -> Array:
-        return evaluate(expr, values, arrays(self.tables))
+    def evaluate(self, expr: Expr, values: Mapping[str, Array], xp: ModuleType = np) -> Array:
+        return evaluate(expr, values, arrays(self.tables), xp=xp)
 
     def row_bytes(self, columns: int) -> int:
         if columns <= 0 or columns % self.block:

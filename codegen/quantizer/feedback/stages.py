@@ -7,7 +7,7 @@ end, all codes are chosen again, each with the errors of all others known.
 import numpy as np
 
 from qgen.codegen.codec import rows as codec
-from qgen.codegen.codec.modules import module_of, to_host
+from qgen.codegen.codec.modules import module_of
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.spec import Spec
@@ -56,8 +56,8 @@ def _block_of(spec: Spec, columns: int) -> int:
 
 def _improve(spec: Spec, values: Array, moments: Moments, best: Array) -> None:
     """Replaces those packed rows of `best` for which feedback leaves a smaller loss."""
-    xp, packed = module_of(values), _with_feedback(spec, values, moments)
-    new, old = (moments.losses(values - xp.asarray(codec.dequantize(spec, to_host(rows)))) for rows in (packed, best))
+    packed = _with_feedback(spec, values, moments)
+    new, old = (moments.losses(values - codec.decode_rows(spec, rows)) for rows in (packed, best))
     best[...] = where((new < old)[:, None], packed, best)
 
 

@@ -1,8 +1,13 @@
 """Runs a loop on CuPy arrays, with one thread for each run of lanes."""
 
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
+from types import FunctionType
 from typing import Any
+from unittest.mock import patch
+
+import numpy as np
 
 from qgen.codegen.codec.modules import module_of
 from qgen.codegen.errors import Error
@@ -10,24 +15,34 @@ from qgen.codegen.errors import Error
 if not find_spec("numba_cuda"):
     raise Error("quantizing on a GPU needs numba-cuda: pip install 'qgen-kernels[cupy]'")
 
-from numba import cuda
+with patch.object(np, "row_stack", np.vstack, create=True):  # numba-cuda 0.30 reads this name, which NumPy 2.5 lacks
+    import numba.cuda.fp16  # noqa: F401
+    from numba import cuda
 
 _THREADS_A_BLOCK = 64
 _FEWEST_BLOCKS = 128  # Numba warns of fewer
+_body: Any  # each kernel has its own
+
+
+def _kernel(threads: int, run: int, arguments: tuple[Any, ...]) -> None:
+    thread = cuda.grid(1)
+    if thread < threads:
+        _body((thread * run, thread * run + run), *arguments)  # noqa: F821
 
 
 def kernel_of(body: Any) -> Any:
-    def kernel(threads: int, run: int, arguments: tuple[Any, ...]) -> None:
-        thread = cuda.grid(1)
-        if thread < threads:
-            body((thread * run, thread * run + run), *arguments)
-
+    """A copy of `_kernel` that is named after the loop. Numba's cache could not tell that two closures are the same."""
+    kernel = FunctionType(_kernel.__code__, globals() | {"_body": body})
+    kernel.__qualname__ = body.py_func.__qualname__
     return kernel
 
 
 @cache
 def _compiled(body: Any) -> Any:
-    return cuda.jit(kernel_of(body))
+    kernel = cuda.jit(kernel_of(body))
+    with suppress(RuntimeError):  # no folder can be written
+        kernel.enable_caching()
+    return kernel
 
 
 def launch(body: Any, threads: int, run: int, arguments: tuple[Any, ...]) -> None:
