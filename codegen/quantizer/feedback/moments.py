@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qgen.codegen.codec.modules import module_of
+from qgen.codegen.codec.modules import module_of, to_host
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.quantizer.groups import units_of
@@ -41,9 +41,11 @@ class Moments:
         diagonal = moments.diagonal().astype(np.float64)
         peak = float(diagonal.max())
         diagonal /= peak
-        common = max(_COMMON_DAMPING * float(xp.median(diagonal[diagonal > 0])), _LEAST_DAMPING)
+        on_host = to_host(diagonal)
+        common = max(_COMMON_DAMPING * float(np.median(on_host[on_host > 0])), _LEAST_DAMPING)
         sizes = xp.sqrt((1 + _OWN_DAMPING) * diagonal + common)
-        halves = (moments / (2 * peak * sizes)[:, None] / sizes).astype(np.float32)
+        halves = moments / (2 * peak * sizes)[:, None]
+        halves = xp.divide(halves, sizes, out=halves).astype(np.float32)
         self._sizes, self._correlations = sizes.astype(np.float32), halves + halves.T
         del halves
 

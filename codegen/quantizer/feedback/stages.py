@@ -27,7 +27,7 @@ def quantize(spec: Spec, values: Array, moments: Array) -> Array:
     moments = _checked(chunks.checked_numbers(xp, moments, "moments"), values.shape)
     diagonals = moments.diagonal(axis1=-2, axis2=-1)
     packed = chunks.quantize(spec, values, diagonals[..., None, :] if moments.ndim > 2 else diagonals)
-    step = max(1, (1 << 22 if xp is np else 1 << 26) // columns)
+    step = max(1, (1 << 22 if xp is np else 1 << 25) // columns)
     for index in np.ndindex(moments.shape[:-2]):
         if not diagonals[index].any() or not values.size:
             continue

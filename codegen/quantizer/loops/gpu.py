@@ -1,7 +1,7 @@
 """Runs a loop on CuPy arrays, with one thread for each run of lanes."""
 
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from types import FunctionType
 from typing import Any
@@ -45,6 +45,13 @@ def _compiled(body: Any) -> Any:
     return kernel
 
 
+@lru_cache(maxsize=1024)
+def _array_at(pointer: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """Numba's view of some memory, which it does not keep alive. Making these anew would be most of a launch's time."""
+    interface = {"version": 3, "data": (pointer, False), "shape": shape, "typestr": dtype.str}
+    return cuda.from_cuda_array_interface(interface, sync=False)
+
+
 def launch(body: Any, threads: int, run: int, arguments: tuple[Any, ...]) -> None:
     """Queues the loop on CuPy's current stream."""
     cupy = module_of(arguments[-1])
@@ -52,7 +59,10 @@ def launch(body: Any, threads: int, run: int, arguments: tuple[Any, ...]) -> Non
     def converted(value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple.__new__(type(value), map(converted, value))
-        return cuda.as_cuda_array(value, sync=False) if isinstance(value, cupy.ndarray) else value
+        if isinstance(value, cupy.ndarray):
+            assert value.flags.c_contiguous
+            return _array_at(value.data.ptr, value.shape, value.dtype)
+        return value
 
     blocks = max(-(-threads // _THREADS_A_BLOCK), _FEWEST_BLOCKS)
     stream = cuda.external_stream(cupy.cuda.get_current_stream().ptr)
