@@ -8,7 +8,7 @@ from qgen.codegen.structs import FLOAT, INT, INT64, UINT32, Address, Enum, Membe
 TYPE = Enum("Type", ("float32", "float16", "bfloat16"))
 ACTIVATION = Enum("Activation", ("ungated", "silu", "gelu", "gelu_tanh"))
 FLOAT_TYPES, ACTIVATIONS = TYPE.values, ACTIVATION.values[1:]
-MAX_DIMENSIONS = 8
+MAX_DIMENSIONS, MAX_EXPERTS = 8, 4096
 
 
 class Axes(StrEnum):
@@ -51,7 +51,9 @@ OPERANDS = {
     )
 }
 
-DIVISOR = Struct("Divisor", "Declared in threads.cuh.", (Member("value", INT), Member("reciprocal", UINT32)))
+DIVISOR = Struct(
+    "Divisor", "A number to divide by, and 2^31 over it.", (Member("value", INT), Member("reciprocal", UINT32))
+)
 
 
 def divisor(value: int) -> Any:

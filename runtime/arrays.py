@@ -89,7 +89,7 @@ class Kind(ABC):
 
     def _ordinal(self, device: Device) -> int:
         if device.ordinal is None:
-            raise Error(f"the emulator takes NumPy arrays, not {self.name} ones")
+            raise Error(f"{device.name} takes NumPy arrays, not {self.name} ones")
         return device.ordinal
 
     def _misplaced(self, place: object, device: Device) -> Error:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from ctypes import Structure
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from qgen.codegen.format import Format
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.targets.target import Target
 from qgen.runtime.problem import Plan, Problem
+
+if TYPE_CHECKING:
+    from qgen.runtime.tuning.search import Tuner
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -38,6 +41,8 @@ class Device(AbstractContextManager[Any]):
     target: Target
     ordinal: int | None = None  # the number by which CUDA's array libraries know it
     is_emulated = False  # so slow that checks take fewer rows
+    small_batch = 16  # a token has the same bits in any batch of up to so many
+    keeps_subnormals = True  # or else it may take a float32 below 2^-126 for zero
 
     @property
     @abstractmethod
@@ -81,9 +86,9 @@ class Device(AbstractContextManager[Any]):
     @abstractmethod
     def fill(self, pointer: int, byte: int, size: int, stream: int = 0) -> None: ...
 
-    @abstractmethod
     def gather(self, arguments: Structure, stream: int) -> None:
-        """Makes a contiguous copy of an array with any strides."""
+        """Makes a contiguous copy of an array with any strides. NumPy's arrays are copied on the host instead."""
+        raise Error(f"{self.name} takes NumPy arrays only")
 
     @abstractmethod
     def synchronize(self, stream: int = 0) -> None: ...
@@ -124,15 +129,18 @@ class Device(AbstractContextManager[Any]):
     def launch(self, bound: Any, arguments: Any, stream: int) -> None:
         """`arguments` is a struct, or an array of a Product for each segment."""
 
-    @abstractmethod
     def choose_experts(self, arguments: Any, stream: int) -> None:
         """Runs a Dense of codegen/step_arguments.py."""
+        raise Error(f"choose_experts runs on CUDA, and not on {self.name}")
 
     # ---- Timing
 
     def microseconds(self, record: Callable[[int], None], check: Callable[[], None], rounds: int) -> float:
         """The time of what `record` launches on the stream that it is given. `check` is called after a first run."""
         raise Error("only a GPU can be timed")
+
+    @abstractmethod
+    def tuner(self) -> "Tuner[Any]": ...
 
     @abstractmethod
     def read_only(self, arguments: Structure, stream: int) -> None:

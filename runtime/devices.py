@@ -10,13 +10,25 @@ from qgen.runtime.device import Device
 if TYPE_CHECKING:
     from qgen.runtime.cuda.backend import CudaBackend
 
+_VULKAN = re.compile(r"vulkan(?::([0-9]{1,9}))?")
+
+
+def is_vulkan(name: object) -> bool:
+    return bool(_VULKAN.fullmatch(str(name)))
+
 
 def open_device(name: object, arch: str | None = None) -> Device:
-    """`name` is "cuda", "cuda:N", "emulator", or anything that prints as one of them, such as a torch device.
+    """`name` is "cuda", "cuda:N", "vulkan", "vulkan:N", "emulator", or what prints as one, such as a torch device.
 
     `arch` makes the device run the kernels and plans of that architecture.
     """
-    return name if isinstance(name, Device) else open_cuda_backend(name, arch)
+    if isinstance(name, Device):
+        return name
+    if match := _VULKAN.fullmatch(str(name)):
+        from qgen.runtime.vulkan.opening import open_vulkan
+
+        return open_vulkan(int(match[1]) if match[1] else None, arch)
+    return open_cuda_backend(name, arch)
 
 
 def open_cuda_backend(name: object, arch: str | None = None) -> "CudaBackend":
@@ -28,7 +40,7 @@ def open_cuda_backend(name: object, arch: str | None = None) -> "CudaBackend":
         from qgen.runtime.cuda.device import open_cuda
 
         return open_cuda(int(match[1]) if match[1] else None, arch)
-    raise Error(f'unknown device {name!r}; there are "cuda", "cuda:N" and "emulator"')
+    raise Error(f'unknown device {name!r}; there are "cuda", "cuda:N", "vulkan", "vulkan:N" and "emulator"')
 
 
 @cache

@@ -79,3 +79,15 @@ class Plan:
     int8: bool  # whether the tokens are rounded to int8, or to f16
     members: tuple[Mapping[str, int], ...]  # of each segment's struct Product, those that the planner decides
     scratch_bytes: int = 0
+
+
+class ScratchLayout:
+    """Lays arrays out one after another."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def take(self, size: int) -> int:
+        start = round_up(self.size, 256)
+        self.size = start + size
+        return start

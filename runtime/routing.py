@@ -3,7 +3,7 @@
 import math
 from typing import Any, TypeVar
 
-from qgen.codegen.arguments import FLOAT_TYPES, TYPE
+from qgen.codegen.arguments import FLOAT_TYPES, MAX_EXPERTS, TYPE
 from qgen.codegen.errors import Error
 from qgen.codegen.step_arguments import DENSE, WEIGHTING
 from qgen.runtime.arrays import Layout, kind_of
@@ -11,7 +11,7 @@ from qgen.runtime.devices import open_device
 from qgen.runtime.launcher import copy_contiguous
 from qgen.runtime.operations import views
 from qgen.runtime.problem import round_up
-from qgen.runtime.signatures import MAX_EXPERTS, check_eps, check_floats, check_tokens, count
+from qgen.runtime.signatures import check_eps, check_floats, check_tokens, count
 
 ArrayT = TypeVar("ArrayT")
 

@@ -4,7 +4,7 @@ import math
 from numbers import Real
 from typing import NamedTuple
 
-from qgen.codegen.arguments import FLOAT_TYPES, OPERANDS, Axes
+from qgen.codegen.arguments import FLOAT_TYPES, MAX_EXPERTS, OPERANDS, Axes
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format
 from qgen.runtime.arrays import Layout
@@ -12,7 +12,7 @@ from qgen.runtime.launcher import is_readable
 from qgen.runtime.problem import Problem, Segment
 from qgen.runtime.weights import MAX_LENGTH
 
-MAX_EXPERTS, MAX_SEGMENTS = 4096, 8
+MAX_SEGMENTS = 8
 MAX_NORMED_COLUMNS = 1 << 20  # a thread block keeps a number for each panel
 
 

@@ -48,7 +48,7 @@ class Decoder:
 
 
 @lru_cache(maxsize=256)
-def lower(spec: Spec, choosers: tuple[Chooser, ...], table_room: int) -> Decoder:
+def lower(spec: Spec, choosers: tuple[Chooser, ...], table_room: int, sign_order: tuple[int, ...]) -> Decoder:
     """The first strategy that suits the codebook is used."""
     row_factor, factors = _split_scale(spec)
     fields = sorted(spec.fields_of(*factors, spec.offset), key=lambda field: (not field.is_float, -field.bits))
@@ -59,7 +59,7 @@ def lower(spec: Spec, choosers: tuple[Chooser, ...], table_room: int) -> Decoder
         for field in fields
     }
     strategy = next(filter(None, (choose(spec, tile, table_room) for choose in choosers)))
-    signs = _signs(spec.signs, tile) if spec.signs else ()
+    signs = _signs(spec.signs, tile, sign_order) if spec.signs else ()
     return Decoder(
         spec,
         tile.finish(),
@@ -74,8 +74,8 @@ def lower(spec: Spec, choosers: tuple[Chooser, ...], table_room: int) -> Decoder
     )
 
 
-def _signs(signs: Signs, tile: TileBuilder) -> tuple[Vector, ...]:
-    return tile.vectors([[[_sign(signs, group, half, weight)] for weight in range(8)] for group, half in UNITS], low=2)
+def _signs(signs: Signs, tile: TileBuilder, order: tuple[int, ...]) -> tuple[Vector, ...]:
+    return tile.vectors([[[_sign(signs, group, half, weight)] for weight in order] for group, half in UNITS], low=2)
 
 
 def _sign(signs: Signs, group: int, half: int, weight: int) -> Bit:

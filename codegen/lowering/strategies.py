@@ -7,7 +7,7 @@ templates/decoder/strategies.j2 has the code for each record. A unit is a run of
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,9 @@ class Table(NamedTuple):
     words: Array  # uint32
     is_shared: bool  # whether kernels copy it to shared memory
     copies: int  # there, interleaved, so that lanes meet less often in a bank
-    stride: int  # the bytes from one entry to the next
+    width: int  # the weights that an entry gives
+    entry_bytes: int
+    stride: int  # from one entry to the next, in the unit of the target's `look_up`
     codes: tuple[Vector, ...]  # a code to a byte, from which one instruction makes an address
     entries: tuple[Number, ...]
 
@@ -68,7 +70,13 @@ class ByteTable(Strategy):
     macro = "byte_table"
     variants: tuple[Number, ...]
     variant_codes: int  # the neighbouring codes that share one of those
-    variant_stride: int  # bytes
+    variant_stride: int  # in the unit of the table's stride
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NibbleTable(ByteTable):
+    macro = "nibble_table"
+    fill: int  # the low nibble of every level
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -95,7 +103,7 @@ def even_steps(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
         if len(fill) == 1 and 0 <= fill[0] < 1 << low:
             flipped = [
                 [[bit.flipped(flips >> n & 1) for n, bit in enumerate(code)] for code in vector]
-                for vector in _code_vectors(spec, 4)
+                for vector in _in_words(_codes(spec, 1), 4)
             ]
             return EvenSteps(
                 title="shift and mask",
@@ -112,7 +120,7 @@ def palette(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
     book = spec.codebook
     if book.width > 1 or book.levels.shape[1] > 16 or not _variant_picks_palette(spec):
         return None
-    selectors = tile.vectors(_code_vectors(spec, 8), low=0)
+    selectors = tile.vectors(_in_words(_codes(spec, 1), 8), low=0)
     return _palette(spec, tile, "prmt on constants", book.levels[:, :, 0], selectors=selectors)
 
 
@@ -125,7 +133,7 @@ def nibble_grid(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
     if levels.shape[1] > 8:
         return None
     entries = (nibbles.reshape(codes, 8) << 4 * np.arange(8)).sum(axis=1).astype("<u4")
-    table = _table(spec, tile, room, entries, entry_bytes=4)
+    table = _copied_table(spec, tile, room, entries[:, None])
     return _palette(spec, tile, "nibble-coded grid in shared memory", levels, table=table)
 
 
@@ -142,17 +150,39 @@ def computed(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
 
 def byte_table(spec: Spec, tile: TileBuilder, room: int) -> Strategy:
     """Any codebook: its bytes, looked up one code at a time."""
-    book, multiplier = spec.codebook, _widest_multiplier(spec)
-    table = _table(spec, tile, room, (book.levels.astype(int) * multiplier).astype(np.int8), entry_bytes=book.width)
-    variant_weights = 8 if _variant_is_per_unit(spec) else book.width
-    return ByteTable(
-        title=f"byte table in {'shared' if table.is_shared else 'global'} memory",
-        multiplier=multiplier,
+    table = _copied_table(spec, tile, room, _bytes_of(spec))
+    title = f"byte table in {'shared' if table.is_shared else 'global'} memory"
+    return ByteTable(title=title, multiplier=_widest_multiplier(spec), table=table, **_variants(spec, tile, table))
+
+
+def nibble_table(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
+    """A grid whose bytes all have the same low nibble: one word holds the high nibbles of 8 weights."""
+    levels = _bytes_of(spec).view(np.uint8)
+    if spec.codebook.width != 8 or len(fills := np.unique(levels & 15)) > 1 or levels.size // 2 > room:
+        return None
+    table = _table(spec, tile, levels[..., :4] & 0xF0 | levels[..., 4:] >> 4, room, width=8, stride=1)
+    return NibbleTable(
+        title="table of nibbles in shared memory",
+        multiplier=_widest_multiplier(spec),
         table=table,
-        variants=_numbers(tile, book.variant_fields, variant_weights),
-        variant_codes=variant_weights // book.width,
-        variant_stride=book.levels[0].size * table.copies,
+        fill=int(fills[0]),
+        **_variants(spec, tile, table),
     )
+
+
+def word_table(spec: Spec, tile: TileBuilder, room: int) -> Strategy:
+    """Any codebook, in entries of whole words. Neighbouring codes that fit in a byte together share an entry."""
+    book, levels = spec.codebook, _bytes_of(spec)
+    while levels.shape[2] < 4 and levels.shape[1] <= 16 and _variant_is_per_unit(spec):
+        low, high = np.broadcast_arrays(levels[:, None], levels[:, :, None])
+        if 4 * len(levels) * levels.shape[1] ** 2 > room:
+            break
+        levels = np.concatenate([low, high], axis=3).reshape(len(levels), -1, 2 * levels.shape[2])
+    width = levels.shape[2]
+    table = _table(spec, tile, np.pad(levels, [(0, 0), (0, 0), (0, -width % 4)]), room, width, stride=1)
+    joined = f", {width // book.width} codes at once" if width > book.width else ""
+    title = f"table of words in {'shared' if table.is_shared else 'global'} memory{joined}"
+    return ByteTable(title=title, multiplier=_widest_multiplier(spec), table=table, **_variants(spec, tile, table))
 
 
 def as_words(data: Array) -> Array:
@@ -161,20 +191,44 @@ def as_words(data: Array) -> Array:
     return np.frombuffer(raw + bytes(-len(raw) % 4), "<u4")
 
 
-def _table(spec: Spec, tile: TileBuilder, room: int, entries: Array, entry_bytes: int) -> Table:
-    book, bits, words = spec.codebook, total_bits(spec.codebook.code_fields), as_words(entries)
+def _bytes_of(spec: Spec) -> Array:
+    """The levels times the widest multiplier, as int8 [variants, codes, width]."""
+    return (spec.codebook.levels.astype(int) * _widest_multiplier(spec)).astype(np.int8)
+
+
+def _copied_table(spec: Spec, tile: TileBuilder, room: int, entries: Array) -> Table:
+    """A table whose stride counts bytes, those of its copies too."""
+    words, entry_bytes = as_words(entries), entries.shape[-1] * entries.itemsize
     copies = min(32, room // words.nbytes)
     if entry_bytes != 4 or copies < 16 or len(words) <= 32:  # fewer copies prevent few conflicts
         copies = 1
-    fills_words = bits <= 8 and (book.width < 8 or bits % 2 == 0)
+    return _table(spec, tile, entries, room, spec.codebook.width, entry_bytes * copies)._replace(copies=copies)
+
+
+def _table(spec: Spec, tile: TileBuilder, entries: Array, room: int, width: int, stride: int) -> Table:
+    """An entry is the last axis of `entries`."""
+    bits = len((codes := _codes(spec, width))[0])
+    fills_words = bits <= 8 and (width < 8 or bits % 2 == 0)
     return Table(
-        words,
+        as_words(entries),
         is_shared=entries.nbytes <= room,
-        copies=copies,
-        stride=entry_bytes * copies,
-        codes=tile.vectors(_code_vectors(spec, 4), low=0) if fills_words else (),
-        entries=() if fills_words else _numbers(tile, book.code_fields, book.width),
+        copies=1,
+        width=width,
+        entry_bytes=entries.shape[-1] * entries.itemsize,
+        stride=stride,
+        codes=tile.vectors(_in_words(codes, 4), low=0) if fills_words else (),
+        entries=() if fills_words else tuple(map(tile.number, codes)),
     )
+
+
+def _variants(spec: Spec, tile: TileBuilder, table: Table) -> dict[str, Any]:
+    """A ByteTable's members that choose among the table's variants."""
+    book, weights = spec.codebook, 8 if _variant_is_per_unit(spec) else table.width
+    return {
+        "variants": _numbers(tile, book.variant_fields, weights),
+        "variant_codes": weights // table.width,
+        "variant_stride": book.levels.shape[1] ** (table.width // book.width) * table.stride,
+    }
 
 
 def _palette(
@@ -227,9 +281,18 @@ def _numbers(tile: TileBuilder, fields: Sequence[Field], width: int) -> tuple[Nu
     return tuple(tile.number(bits_of(fields, half, unit_columns(group, weight))) for (group, half), weight in starts)
 
 
-def _code_vectors(spec: Spec, length: int) -> list[list[list[Bit]]]:
-    """The lane's codes in the order of their units, `length` to a word."""
+def _codes(spec: Spec, width: int) -> list[list[Bit]]:
+    """The lane's codes in the order of their units. Those of each `width` weights are joined, the first lowest."""
     book = spec.codebook
-    starts = product(UNITS, range(0, 8, book.width))
-    codes = [bits_of(book.code_fields, half, unit_columns(group, weight)) for (group, half), weight in starts]
+    return [
+        [
+            bit
+            for weight in range(first, first + width, book.width)
+            for bit in bits_of(book.code_fields, half, unit_columns(group, weight))
+        ]
+        for (group, half), first in product(UNITS, range(0, 8, width))
+    ]
+
+
+def _in_words(codes: list[list[Bit]], length: int) -> list[list[list[Bit]]]:
     return [codes[first : first + length] for first in range(0, len(codes), length)]

@@ -59,7 +59,7 @@ def unit_columns(group: int, weight: int) -> list[int]:
 
 
 def slot_columns(group_size: int, slot: int) -> list[int]:
-    """Which scale each lane of the quad decodes in a slot. `Slots` in slots.cuh is the kernels' side of this."""
+    """Which scale each lane of the quad decodes in a slot. templates/decoder/operators.j2 has the inverse."""
     if group_size == 32:
         return [64 * t + 32 * slot for t in QUAD]
     return [128 * (slot // 2) + 64 * (t % 2) + 32 * (slot % 2) + 16 * (t // 2) for t in QUAD]

@@ -1,5 +1,6 @@
 """A spec's expressions as source text that computes what the interpreter does, in 32 bits wherever that is enough."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -46,7 +47,17 @@ class Emitter:
         args = [self.as_float(arg) for arg in expr.args]
         if expr.op in ("neg", "abs"):
             return f"(-({args[0]}))" if expr.op == "neg" else f"magnitude({args[0]})"
+        if expr.op == "div":
+            inverse = self._exact_inverse(expr.args[1])
+            return f"({args[0]} * {inverse}f)" if inverse else f"quotient({args[0]}, {args[1]})"
         return f"({args[0]} {SYMBOLS[expr.op]} {args[1]})"
+
+    def _exact_inverse(self, divisor: Expr) -> np.float32 | None:
+        """That of a constant power of two, as a factor that gives the quotient's own bits."""
+        if divisor.names():
+            return None
+        fraction, exponent = math.frexp(value := float(self.spec.evaluate(divisor, {})))
+        return np.float32(1 / value) if abs(fraction) == 0.5 and abs(exponent) < 126 else None
 
     def low_bits(self, expr: Expr, bits: int = 32) -> str:
         kind = f"uint{bits}_t"
@@ -68,17 +79,20 @@ class Emitter:
             case "abs":
                 return f"{kind}(magnitude({self._exact(first)}))"
             case "pow":
-                return f"power<{kind}>({self.low_bits(first, bits)}, {self._exact(expr.args[1])})"
+                return f"power({kind}({self.low_bits(first, bits)}), uint64_t({self._exact(expr.args[1])}))"
             case "floordiv" | "mod":
-                return f"{kind}(floor_{expr.op[-3:]}({self._exact(first)}, {self._exact(expr.args[1])}))"
+                return f"{kind}(floor_{expr.op[-3:]}({self._exact(*expr.args)}))"
             case "lookup":
                 return f"{kind}({self._look_up(expr.name, self.low_bits(first))})"
         return f"({self.low_bits(first, bits)} {SYMBOLS[expr.op]} {self.low_bits(expr.args[1], bits)})"
 
-    def _exact(self, expr: Expr) -> str:
-        if expr not in self._widths:
-            self._measure(expr, every_value(self.spec.fields_of(expr)))
-        return f"int{self._widths[expr]}_t({self.low_bits(expr, self._widths[expr])})"
+    def _exact(self, *exprs: Expr) -> str:
+        """Their true values, as arguments of one signed type."""
+        for expr in exprs:
+            if expr not in self._widths:
+                self._measure(expr, every_value(self.spec.fields_of(expr)))
+        width = max(self._widths[expr] for expr in exprs)
+        return ", ".join(f"int{width}_t({self.low_bits(expr, width)})" for expr in exprs)
 
     def _measure(self, expr: Expr, values: dict[str, Array]) -> Array:
         """Notes the bits that each part needs, in one pass over all values of the fields."""
@@ -90,7 +104,9 @@ class Emitter:
     def _look_up(self, name: str, index: str) -> str:
         values = self.spec.tables[name].values[:, 0]
         if len(values) <= 16 and np.array_equal(values, values.astype(np.int8)):
-            words = ", ".join(f"{word:#010x}" for word in as_words(values.astype(np.int8)))
+            words = ", ".join(
+                f"{word:#010x}u" for word in as_words(np.pad(values.astype(np.int8), (0, 16 - len(values))))
+            )
             return f"byte_of_sixteen({{{words}}}, {index})"
         # Lanes with no strip to work on decode whatever their ring holds, and a trit's bits may then read 3.
         self.arrays[f"t_{name}"] = values.tolist()

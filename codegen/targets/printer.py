@@ -17,7 +17,7 @@ class Printer(Emitter):
 
     def __init__(self, decoder: Decoder, target: Target) -> None:
         super().__init__(decoder.spec, target)
-        self.decoder = decoder
+        self.decoder, self.words = decoder, target.words
 
     def fetches(self, places: Iterable[Number | Vector], field: Field | None = None) -> list[str]:
         """What reads each place: its raw bits, or its value as `field`."""
@@ -36,7 +36,7 @@ class Printer(Emitter):
 
     @staticmethod
     def word(value: int) -> str:
-        return f"{int(value) % (1 << 32):#010x}"
+        return f"{int(value) % (1 << 32):#010x}u"
 
     @property
     def negation(self) -> str | None:
@@ -58,4 +58,4 @@ def _move(move: Move) -> str:
     if move.mask == 0xFFFFFFFF:
         return word
     shift = f" << {move.distance}" if move.distance > 0 else f" >> {-move.distance}" if move.distance else ""
-    return f"({word}{shift} & {move.mask:#010x})"
+    return f"({word}{shift} & {move.mask:#010x}u)"

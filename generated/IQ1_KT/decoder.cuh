@@ -25,24 +25,24 @@ struct Decoder {
         load_plane<24, 4>(w.own, tile + 768, lane);
     }
 
-    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int half, const uint32_t *table) {
-        const int unit = 2 * group + half;
-        constexpr int WIDTH = 8;
+    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int row_half, const uint32_t *table) {
+        const int unit = 2 * group + row_half;
+        static constexpr int WIDTH = 8;
         uint32_t values[8];
         QGEN_UNROLL for (int i = 0; i < 8; i++) {
             const int code = (8 * unit + i) / WIDTH;
             values[i] = level(i % WIDTH, level_f_index(w, code));
         }
-        uint2 bytes = {low_bytes(values), low_bytes(values + 4)};
+        uint2 bytes = low_bytes(values);
         return {bytes.x ^ FLIP, bytes.y ^ FLIP};
     }
 
-    QGEN_STATIC float scale(const Tile &w, int slot, int half, float row_factor = 1) {
-        const uint32_t f_s = group_f_s(w, 2 * slot + half);
-        return row_factor * float(int32_t(uint32_t(byte_of_sixteen({0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x71594535}, f_s))));
+    QGEN_STATIC float scale(const Tile &w, int slot, int row_half, float row_factor = 1) {
+        const uint32_t f_s = group_f_s(w, 2 * slot + row_half);
+        return row_factor * float(int32_t(uint32_t(byte_of_sixteen({0xbfad9881u, 0xf6eaddcfu, 0x26190d01u, 0x71594535u}, f_s))));
     }
 
-    QGEN_STATIC float offset(const Tile &w, int slot, int half) {
+    QGEN_STATIC float offset(const Tile &w, int slot, int row_half) {
         return 0;
     }
 

@@ -8,8 +8,8 @@
 namespace qgen::format_IQ2_KL {
 
 alignas(16) QGEN_TABLE uint32_t TABLE[16] = {
-    0x1a82d282, 0xecb082b0, 0x5eb01ab0, 0xd2d2b0d2, 0x1ad202d2, 0x82ec38d2, 0x1aec02ec, 0xd2025eec,
-    0x0202ec02, 0x38021a02, 0xd21ab01a, 0x021aec1a, 0x82381a1a, 0x0238d238, 0x5e383838, 0x1a5ed25e,
+    0x1a82d282u, 0xecb082b0u, 0x5eb01ab0u, 0xd2d2b0d2u, 0x1ad202d2u, 0x82ec38d2u, 0x1aec02ecu, 0xd2025eecu,
+    0x0202ec02u, 0x38021a02u, 0xd21ab01au, 0x021aec1au, 0x82381a1au, 0x0238d238u, 0x5e383838u, 0x1a5ed25eu,
 };
 
 struct Decoder {
@@ -33,9 +33,9 @@ struct Decoder {
         load_plane<2, 1>(w.own, tile + 1344, lane);
     }
 
-    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int half, const uint32_t *table) {
-        const int unit = 2 * group + half;
-        constexpr int COUNT = 4, STRIDE = 2;
+    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int row_half, const uint32_t *table) {
+        const int unit = 2 * group + row_half;
+        static constexpr int COUNT = 4, STRIDE = 2;
         uint32_t offsets[COUNT];
         QGEN_UNROLL for (int i = 0; i < COUNT; i++) {
             const int n = COUNT * unit + i;
@@ -46,34 +46,34 @@ struct Decoder {
         return {bytes.x ^ FLIP, bytes.y ^ FLIP};
     }
 
-    QGEN_STATIC float scale(const Tile &w, int slot, int half, float row_factor = 1) {
-        const uint32_t f_s = group_f_s(w, 2 * slot + half);
+    QGEN_STATIC float scale(const Tile &w, int slot, int row_half, float row_factor = 1) {
+        const uint32_t f_s = group_f_s(w, 2 * slot + row_half);
         return row_factor * float(int32_t((f_s - 32u)));
     }
 
-    QGEN_STATIC float offset(const Tile &w, int slot, int half) {
+    QGEN_STATIC float offset(const Tile &w, int slot, int row_half) {
         return 0;
     }
 
     // Where the bits lie. The index is known when a kernel is compiled, so no switch is left in it.
     QGEN_STATIC uint32_t codes(const Tile &w, int i) {
         switch (i) {
-            case 0: return (w.codes[0] >> 3 & 0x1f1f1f1f);
-            case 1: return (w.codes[1] >> 3 & 0x1f1f1f1f);
-            case 2: return (w.codes[2] >> 3 & 0x1f1f1f1f);
-            case 3: return (w.codes[3] >> 3 & 0x1f1f1f1f);
-            case 4: return (w.codes[4] >> 3 & 0x1f1f1f1f);
-            case 5: return (w.codes[5] >> 3 & 0x1f1f1f1f);
-            case 6: return (w.codes[6] >> 3 & 0x1f1f1f1f);
-            case 7: return (w.codes[7] >> 3 & 0x1f1f1f1f);
-            case 8: return (w.codes[8] >> 3 & 0x1f1f1f1f);
-            case 9: return (w.codes[9] >> 3 & 0x1f1f1f1f);
-            case 10: return (w.codes[0] & 0x07070707) | (w.codes[1] << 3 & 0x18181818);
-            case 11: return (w.codes[1] >> 2 & 0x01010101) | (w.codes[2] << 1 & 0x0e0e0e0e) | (w.codes[3] << 4 & 0x10101010);
-            case 12: return (w.codes[3] >> 1 & 0x03030303) | (w.codes[4] << 2 & 0x1c1c1c1c);
-            case 13: return (w.codes[5] & 0x07070707) | (w.codes[6] << 3 & 0x18181818);
-            case 14: return (w.codes[6] >> 2 & 0x01010101) | (w.codes[7] << 1 & 0x0e0e0e0e) | (w.codes[8] << 4 & 0x10101010);
-            default: return (w.codes[8] >> 1 & 0x03030303) | (w.codes[9] << 2 & 0x1c1c1c1c);
+            case 0: return (w.codes[0] >> 3 & 0x1f1f1f1fu);
+            case 1: return (w.codes[1] >> 3 & 0x1f1f1f1fu);
+            case 2: return (w.codes[2] >> 3 & 0x1f1f1f1fu);
+            case 3: return (w.codes[3] >> 3 & 0x1f1f1f1fu);
+            case 4: return (w.codes[4] >> 3 & 0x1f1f1f1fu);
+            case 5: return (w.codes[5] >> 3 & 0x1f1f1f1fu);
+            case 6: return (w.codes[6] >> 3 & 0x1f1f1f1fu);
+            case 7: return (w.codes[7] >> 3 & 0x1f1f1f1fu);
+            case 8: return (w.codes[8] >> 3 & 0x1f1f1f1fu);
+            case 9: return (w.codes[9] >> 3 & 0x1f1f1f1fu);
+            case 10: return (w.codes[0] & 0x07070707u) | (w.codes[1] << 3 & 0x18181818u);
+            case 11: return (w.codes[1] >> 2 & 0x01010101u) | (w.codes[2] << 1 & 0x0e0e0e0eu) | (w.codes[3] << 4 & 0x10101010u);
+            case 12: return (w.codes[3] >> 1 & 0x03030303u) | (w.codes[4] << 2 & 0x1c1c1c1cu);
+            case 13: return (w.codes[5] & 0x07070707u) | (w.codes[6] << 3 & 0x18181818u);
+            case 14: return (w.codes[6] >> 2 & 0x01010101u) | (w.codes[7] << 1 & 0x0e0e0e0eu) | (w.codes[8] << 4 & 0x10101010u);
+            default: return (w.codes[8] >> 1 & 0x03030303u) | (w.codes[9] << 2 & 0x1c1c1c1cu);
         }
     }
     QGEN_STATIC uint32_t group_f_s(const Tile &w, int i) {

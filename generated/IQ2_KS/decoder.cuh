@@ -29,45 +29,45 @@ struct Decoder {
         load_plane<2, 1>(w.own, tile + 1104, lane);
     }
 
-    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int half, const uint32_t *table) {
-        const int unit = 2 * group + half;
+    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int row_half, const uint32_t *table) {
+        const int unit = 2 * group + row_half;
         const uint32_t palette[] = {
-            kept_in_register(0x4404cc84 ^ FLIP) + ((0x5818e098 ^ FLIP) - (0x4404cc84 ^ FLIP)) * variant(w, unit),
-            (0x00000000 ^ FLIP),
+            kept_in_register(0x4404cc84u ^ FLIP) + ((0x5818e098u ^ FLIP) - (0x4404cc84u ^ FLIP)) * variant(w, unit),
+            (0x00000000u ^ FLIP),
         };
         const uint32_t nibbles = selectors(w, unit);
         uint2 bytes = pick(palette, nibbles);
         return bytes;
     }
 
-    QGEN_STATIC float scale(const Tile &w, int slot, int half, float row_factor = 1) {
-        const uint32_t f_s = group_f_s(w, 2 * slot + half);
+    QGEN_STATIC float scale(const Tile &w, int slot, int row_half, float row_factor = 1) {
+        const uint32_t f_s = group_f_s(w, 2 * slot + row_half);
         return row_factor * float(int32_t((f_s - 16u)));
     }
 
-    QGEN_STATIC float offset(const Tile &w, int slot, int half) {
+    QGEN_STATIC float offset(const Tile &w, int slot, int row_half) {
         return 0;
     }
 
     // Where the bits lie. The index is known when a kernel is compiled, so no switch is left in it.
     QGEN_STATIC uint32_t selectors(const Tile &w, int i) {
         switch (i) {
-            case 0: return (w.codes[0] >> 2 & 0x33333333);
-            case 1: return (w.codes[0] & 0x33333333);
-            case 2: return (w.codes[1] >> 2 & 0x33333333);
-            case 3: return (w.codes[1] & 0x33333333);
-            case 4: return (w.codes[2] >> 2 & 0x33333333);
-            case 5: return (w.codes[2] & 0x33333333);
-            case 6: return (w.codes[3] >> 2 & 0x33333333);
-            case 7: return (w.codes[3] & 0x33333333);
-            case 8: return (w.codes[4] >> 2 & 0x33333333);
-            case 9: return (w.codes[4] & 0x33333333);
-            case 10: return (w.codes[5] >> 2 & 0x33333333);
-            case 11: return (w.codes[5] & 0x33333333);
-            case 12: return (w.codes[6] >> 2 & 0x33333333);
-            case 13: return (w.codes[6] & 0x33333333);
-            case 14: return (w.codes[7] >> 2 & 0x33333333);
-            default: return (w.codes[7] & 0x33333333);
+            case 0: return (w.codes[0] >> 2 & 0x33333333u);
+            case 1: return (w.codes[0] & 0x33333333u);
+            case 2: return (w.codes[1] >> 2 & 0x33333333u);
+            case 3: return (w.codes[1] & 0x33333333u);
+            case 4: return (w.codes[2] >> 2 & 0x33333333u);
+            case 5: return (w.codes[2] & 0x33333333u);
+            case 6: return (w.codes[3] >> 2 & 0x33333333u);
+            case 7: return (w.codes[3] & 0x33333333u);
+            case 8: return (w.codes[4] >> 2 & 0x33333333u);
+            case 9: return (w.codes[4] & 0x33333333u);
+            case 10: return (w.codes[5] >> 2 & 0x33333333u);
+            case 11: return (w.codes[5] & 0x33333333u);
+            case 12: return (w.codes[6] >> 2 & 0x33333333u);
+            case 13: return (w.codes[6] & 0x33333333u);
+            case 14: return (w.codes[7] >> 2 & 0x33333333u);
+            default: return (w.codes[7] & 0x33333333u);
         }
     }
     QGEN_STATIC uint32_t variant(const Tile &w, int i) {

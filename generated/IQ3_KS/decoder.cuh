@@ -30,45 +30,45 @@ struct Decoder {
         load_plane<2, 1>(w.own, tile + 1616, lane);
     }
 
-    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int half, const uint32_t *table) {
-        const int unit = 2 * group + half;
+    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int row_half, const uint32_t *table) {
+        const int unit = 2 * group + row_half;
         const uint32_t palette[] = {
-            kept_in_register(0xecd2b082 ^ FLIP) + ((0xf4dab88a ^ FLIP) - (0xecd2b082 ^ FLIP)) * variant(w, unit),
-            kept_in_register(0x5e381a02 ^ FLIP) + ((0x6640220a ^ FLIP) - (0x5e381a02 ^ FLIP)) * variant(w, unit),
+            kept_in_register(0xecd2b082u ^ FLIP) + ((0xf4dab88au ^ FLIP) - (0xecd2b082u ^ FLIP)) * variant(w, unit),
+            kept_in_register(0x5e381a02u ^ FLIP) + ((0x6640220au ^ FLIP) - (0x5e381a02u ^ FLIP)) * variant(w, unit),
         };
         const uint32_t nibbles = selectors(w, unit);
         uint2 bytes = pick(palette, nibbles);
         return bytes;
     }
 
-    QGEN_STATIC float scale(const Tile &w, int slot, int half, float row_factor = 1) {
-        const uint32_t f_s = group_f_s(w, 2 * slot + half);
+    QGEN_STATIC float scale(const Tile &w, int slot, int row_half, float row_factor = 1) {
+        const uint32_t f_s = group_f_s(w, 2 * slot + row_half);
         return row_factor * float(int32_t((f_s - 16u)));
     }
 
-    QGEN_STATIC float offset(const Tile &w, int slot, int half) {
+    QGEN_STATIC float offset(const Tile &w, int slot, int row_half) {
         return 0;
     }
 
     // Where the bits lie. The index is known when a kernel is compiled, so no switch is left in it.
     QGEN_STATIC uint32_t selectors(const Tile &w, int i) {
         switch (i) {
-            case 0: return (w.codes[0] >> 1 & 0x77777777);
-            case 1: return (w.codes[1] >> 1 & 0x77777777);
-            case 2: return (w.codes[2] >> 1 & 0x77777777);
-            case 3: return (w.codes[3] >> 1 & 0x77777777);
-            case 4: return (w.codes[4] >> 1 & 0x77777777);
-            case 5: return (w.codes[5] >> 1 & 0x77777777);
-            case 6: return (w.codes[6] >> 1 & 0x77777777);
-            case 7: return (w.codes[7] >> 1 & 0x77777777);
-            case 8: return (w.codes[8] >> 1 & 0x77777777);
-            case 9: return (w.codes[9] >> 1 & 0x77777777);
-            case 10: return (w.codes[10] >> 1 & 0x77777777);
-            case 11: return (w.codes[11] >> 1 & 0x77777777);
-            case 12: return (w.codes[0] & 0x11111111) | (w.codes[1] << 1 & 0x22222222) | (w.codes[2] << 2 & 0x44444444);
-            case 13: return (w.codes[3] & 0x11111111) | (w.codes[4] << 1 & 0x22222222) | (w.codes[5] << 2 & 0x44444444);
-            case 14: return (w.codes[6] & 0x11111111) | (w.codes[7] << 1 & 0x22222222) | (w.codes[8] << 2 & 0x44444444);
-            default: return (w.codes[9] & 0x11111111) | (w.codes[10] << 1 & 0x22222222) | (w.codes[11] << 2 & 0x44444444);
+            case 0: return (w.codes[0] >> 1 & 0x77777777u);
+            case 1: return (w.codes[1] >> 1 & 0x77777777u);
+            case 2: return (w.codes[2] >> 1 & 0x77777777u);
+            case 3: return (w.codes[3] >> 1 & 0x77777777u);
+            case 4: return (w.codes[4] >> 1 & 0x77777777u);
+            case 5: return (w.codes[5] >> 1 & 0x77777777u);
+            case 6: return (w.codes[6] >> 1 & 0x77777777u);
+            case 7: return (w.codes[7] >> 1 & 0x77777777u);
+            case 8: return (w.codes[8] >> 1 & 0x77777777u);
+            case 9: return (w.codes[9] >> 1 & 0x77777777u);
+            case 10: return (w.codes[10] >> 1 & 0x77777777u);
+            case 11: return (w.codes[11] >> 1 & 0x77777777u);
+            case 12: return (w.codes[0] & 0x11111111u) | (w.codes[1] << 1 & 0x22222222u) | (w.codes[2] << 2 & 0x44444444u);
+            case 13: return (w.codes[3] & 0x11111111u) | (w.codes[4] << 1 & 0x22222222u) | (w.codes[5] << 2 & 0x44444444u);
+            case 14: return (w.codes[6] & 0x11111111u) | (w.codes[7] << 1 & 0x22222222u) | (w.codes[8] << 2 & 0x44444444u);
+            default: return (w.codes[9] & 0x11111111u) | (w.codes[10] << 1 & 0x22222222u) | (w.codes[11] << 2 & 0x44444444u);
         }
     }
     QGEN_STATIC uint32_t variant(const Tile &w, int i) {

@@ -27,25 +27,25 @@ struct Decoder {
         load_plane<32, 2>(w.own, tile + 1536, lane);
     }
 
-    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int half, const uint32_t *table) {
-        const int unit = 2 * group + half;
-        constexpr int WIDTH = 8;
+    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int row_half, const uint32_t *table) {
+        const int unit = 2 * group + row_half;
+        static constexpr int WIDTH = 8;
         uint32_t values[8];
         QGEN_UNROLL for (int i = 0; i < 8; i++) {
             const int code = (8 * unit + i) / WIDTH;
             values[i] = level(i % WIDTH, level_f_index(w, code));
         }
-        uint2 bytes = {low_bytes(values), low_bytes(values + 4)};
+        uint2 bytes = low_bytes(values);
         bytes = apply_signs(bytes, {negate_natural(bytes.x), negate_natural(bytes.y)}, signs(w, unit));
         return {bytes.x ^ FLIP, bytes.y ^ FLIP};
     }
 
-    QGEN_STATIC float scale(const Tile &w, int slot, int half, float row_factor = 1) {
-        const uint32_t f_s = group_f_s(w, 2 * slot + half);
+    QGEN_STATIC float scale(const Tile &w, int slot, int row_half, float row_factor = 1) {
+        const uint32_t f_s = group_f_s(w, 2 * slot + row_half);
         return row_factor * float(int32_t(f_s));
     }
 
-    QGEN_STATIC float offset(const Tile &w, int slot, int half) {
+    QGEN_STATIC float offset(const Tile &w, int slot, int row_half) {
         return 0;
     }
 
@@ -84,22 +84,22 @@ struct Decoder {
     }
     QGEN_STATIC uint32_t signs(const Tile &w, int i) {
         switch (i) {
-            case 0: return (w.codes[0] >> 1 & 0x44444444);
-            case 1: return (w.codes[0] & 0x44444444);
-            case 2: return (w.codes[0] << 1 & 0x44444444);
-            case 3: return (w.codes[0] << 2 & 0x44444444);
-            case 4: return (w.codes[1] >> 1 & 0x44444444);
-            case 5: return (w.codes[1] & 0x44444444);
-            case 6: return (w.codes[1] << 1 & 0x44444444);
-            case 7: return (w.codes[1] << 2 & 0x44444444);
-            case 8: return (w.codes[2] >> 1 & 0x44444444);
-            case 9: return (w.codes[2] & 0x44444444);
-            case 10: return (w.codes[2] << 1 & 0x44444444);
-            case 11: return (w.codes[2] << 2 & 0x44444444);
-            case 12: return (w.codes[3] >> 1 & 0x44444444);
-            case 13: return (w.codes[3] & 0x44444444);
-            case 14: return (w.codes[3] << 1 & 0x44444444);
-            default: return (w.codes[3] << 2 & 0x44444444);
+            case 0: return (w.codes[0] >> 1 & 0x44444444u);
+            case 1: return (w.codes[0] & 0x44444444u);
+            case 2: return (w.codes[0] << 1 & 0x44444444u);
+            case 3: return (w.codes[0] << 2 & 0x44444444u);
+            case 4: return (w.codes[1] >> 1 & 0x44444444u);
+            case 5: return (w.codes[1] & 0x44444444u);
+            case 6: return (w.codes[1] << 1 & 0x44444444u);
+            case 7: return (w.codes[1] << 2 & 0x44444444u);
+            case 8: return (w.codes[2] >> 1 & 0x44444444u);
+            case 9: return (w.codes[2] & 0x44444444u);
+            case 10: return (w.codes[2] << 1 & 0x44444444u);
+            case 11: return (w.codes[2] << 2 & 0x44444444u);
+            case 12: return (w.codes[3] >> 1 & 0x44444444u);
+            case 13: return (w.codes[3] & 0x44444444u);
+            case 14: return (w.codes[3] << 1 & 0x44444444u);
+            default: return (w.codes[3] << 2 & 0x44444444u);
         }
     }
     QGEN_STATIC uint32_t group_f_s(const Tile &w, int i) {

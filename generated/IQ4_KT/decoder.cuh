@@ -28,24 +28,24 @@ struct Decoder {
         load_plane<0, 2>(w.quad, tile + 2048, lane / 4);
     }
 
-    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int half, const uint32_t *table) {
-        const int unit = 2 * group + half;
-        constexpr int WIDTH = 4;
+    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int row_half, const uint32_t *table) {
+        const int unit = 2 * group + row_half;
+        static constexpr int WIDTH = 4;
         uint32_t values[8];
         QGEN_UNROLL for (int i = 0; i < 8; i++) {
             const int code = (8 * unit + i) / WIDTH;
             values[i] = level(i % WIDTH, level_f_half(w, code), level_f_index(w, code));
         }
-        uint2 bytes = {low_bytes(values), low_bytes(values + 4)};
+        uint2 bytes = low_bytes(values);
         return {bytes.x ^ FLIP, bytes.y ^ FLIP};
     }
 
-    QGEN_STATIC float scale(const Tile &w, int slot, int half, float row_factor = 1) {
-        const uint32_t f_s = group_f_s(w, 2 * slot + half);
+    QGEN_STATIC float scale(const Tile &w, int slot, int row_half, float row_factor = 1) {
+        const uint32_t f_s = group_f_s(w, 2 * slot + row_half);
         return row_factor * float(int32_t((f_s - 64u)));
     }
 
-    QGEN_STATIC float offset(const Tile &w, int slot, int half) {
+    QGEN_STATIC float offset(const Tile &w, int slot, int row_half) {
         return 0;
     }
 

@@ -31,26 +31,26 @@ struct Decoder {
         load_plane<2, 1>(w.own, tile + 2144, lane);
     }
 
-    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int half, const uint32_t *table) {
-        const int unit = 2 * group + half;
+    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int row_half, const uint32_t *table) {
+        const int unit = 2 * group + row_half;
         const uint32_t palette[] = {
-            kept_in_register(0xbfad9881 ^ FLIP),
-            (0xf6eaddcf ^ FLIP),
-            kept_in_register(0x26190d01 ^ FLIP),
-            (0x71594535 ^ FLIP),
+            kept_in_register(0xbfad9881u ^ FLIP),
+            (0xf6eaddcfu ^ FLIP),
+            kept_in_register(0x26190d01u ^ FLIP),
+            (0x71594535u ^ FLIP),
         };
         const uint32_t nibbles = selectors(w, unit);
         uint2 bytes = pick(palette, nibbles);
         return bytes;
     }
 
-    QGEN_STATIC float scale(const Tile &w, int slot, int half, float row_factor = 1) {
-        const float f_d = group_f_d(w, 2 * slot + half);
-        const uint32_t f_s = group_f_s(w, 2 * slot + half);
+    QGEN_STATIC float scale(const Tile &w, int slot, int row_half, float row_factor = 1) {
+        const float f_d = group_f_d(w, 2 * slot + row_half);
+        const uint32_t f_s = group_f_s(w, 2 * slot + row_half);
         return (f_d * float(int32_t((f_s - 32u))));
     }
 
-    QGEN_STATIC float offset(const Tile &w, int slot, int half) {
+    QGEN_STATIC float offset(const Tile &w, int slot, int row_half) {
         return 0;
     }
 

@@ -8,8 +8,8 @@
 namespace qgen::format_IQ5_KS {
 
 alignas(16) QGEN_TABLE uint32_t TABLE[16] = {
-    0xa4998e82, 0xc7bfb6ad, 0xe2dcd5ce, 0xfaf4eee8, 0x110b05ff, 0x2b241d17, 0x4d443b33, 0x796d6157,
-    0xa69b9084, 0xc9c1b8af, 0xe4ded7d0, 0xfcf6f0ea, 0x130d0701, 0x2d261f19, 0x4f463d35, 0x7b6f6359,
+    0xa4998e82u, 0xc7bfb6adu, 0xe2dcd5ceu, 0xfaf4eee8u, 0x110b05ffu, 0x2b241d17u, 0x4d443b33u, 0x796d6157u,
+    0xa69b9084u, 0xc9c1b8afu, 0xe4ded7d0u, 0xfcf6f0eau, 0x130d0701u, 0x2d261f19u, 0x4f463d35u, 0x7b6f6359u,
 };
 
 struct Decoder {
@@ -36,9 +36,9 @@ struct Decoder {
         load_plane<0, 2>(w.quad, tile + 2688, lane / 4);
     }
 
-    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int half, const uint32_t *table) {
-        const int unit = 2 * group + half;
-        constexpr int COUNT = 8, STRIDE = 1;
+    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int row_half, const uint32_t *table) {
+        const int unit = 2 * group + row_half;
+        static constexpr int COUNT = 8, STRIDE = 1;
         uint32_t offsets[COUNT];
         QGEN_UNROLL for (int i = 0; i < COUNT; i++) {
             const int n = COUNT * unit + i;
@@ -49,50 +49,50 @@ struct Decoder {
         return {bytes.x ^ FLIP, bytes.y ^ FLIP};
     }
 
-    QGEN_STATIC float scale(const Tile &w, int slot, int half, float row_factor = 1) {
-        const uint32_t f_s = group_f_s(w, 2 * slot + half);
+    QGEN_STATIC float scale(const Tile &w, int slot, int row_half, float row_factor = 1) {
+        const uint32_t f_s = group_f_s(w, 2 * slot + row_half);
         return row_factor * float(int32_t(((2u * f_s) - 127u)));
     }
 
-    QGEN_STATIC float offset(const Tile &w, int slot, int half) {
+    QGEN_STATIC float offset(const Tile &w, int slot, int row_half) {
         return 0;
     }
 
     // Where the bits lie. The index is known when a kernel is compiled, so no switch is left in it.
     QGEN_STATIC uint32_t codes(const Tile &w, int i) {
         switch (i) {
-            case 0: return (w.codes[0] >> 3 & 0x1f1f1f1f);
-            case 1: return (w.codes[1] >> 3 & 0x1f1f1f1f);
-            case 2: return (w.codes[2] >> 3 & 0x1f1f1f1f);
-            case 3: return (w.codes[3] >> 3 & 0x1f1f1f1f);
-            case 4: return (w.codes[4] >> 3 & 0x1f1f1f1f);
-            case 5: return (w.codes[5] >> 3 & 0x1f1f1f1f);
-            case 6: return (w.codes[6] >> 3 & 0x1f1f1f1f);
-            case 7: return (w.codes[7] >> 3 & 0x1f1f1f1f);
-            case 8: return (w.codes[8] >> 3 & 0x1f1f1f1f);
-            case 9: return (w.codes[9] >> 3 & 0x1f1f1f1f);
-            case 10: return (w.codes[10] >> 3 & 0x1f1f1f1f);
-            case 11: return (w.codes[11] >> 3 & 0x1f1f1f1f);
-            case 12: return (w.codes[12] >> 3 & 0x1f1f1f1f);
-            case 13: return (w.codes[13] >> 3 & 0x1f1f1f1f);
-            case 14: return (w.codes[14] >> 3 & 0x1f1f1f1f);
-            case 15: return (w.codes[15] >> 3 & 0x1f1f1f1f);
-            case 16: return (w.codes[16] >> 3 & 0x1f1f1f1f);
-            case 17: return (w.codes[17] >> 3 & 0x1f1f1f1f);
-            case 18: return (w.codes[18] >> 3 & 0x1f1f1f1f);
-            case 19: return (w.codes[19] >> 3 & 0x1f1f1f1f);
-            case 20: return (w.codes[0] & 0x07070707) | (w.codes[1] << 3 & 0x18181818);
-            case 21: return (w.codes[1] >> 2 & 0x01010101) | (w.codes[2] << 1 & 0x0e0e0e0e) | (w.codes[3] << 4 & 0x10101010);
-            case 22: return (w.codes[3] >> 1 & 0x03030303) | (w.codes[4] << 2 & 0x1c1c1c1c);
-            case 23: return (w.codes[5] & 0x07070707) | (w.codes[6] << 3 & 0x18181818);
-            case 24: return (w.codes[6] >> 2 & 0x01010101) | (w.codes[7] << 1 & 0x0e0e0e0e) | (w.codes[8] << 4 & 0x10101010);
-            case 25: return (w.codes[8] >> 1 & 0x03030303) | (w.codes[9] << 2 & 0x1c1c1c1c);
-            case 26: return (w.codes[10] & 0x07070707) | (w.codes[11] << 3 & 0x18181818);
-            case 27: return (w.codes[11] >> 2 & 0x01010101) | (w.codes[12] << 1 & 0x0e0e0e0e) | (w.codes[13] << 4 & 0x10101010);
-            case 28: return (w.codes[13] >> 1 & 0x03030303) | (w.codes[14] << 2 & 0x1c1c1c1c);
-            case 29: return (w.codes[15] & 0x07070707) | (w.codes[16] << 3 & 0x18181818);
-            case 30: return (w.codes[16] >> 2 & 0x01010101) | (w.codes[17] << 1 & 0x0e0e0e0e) | (w.codes[18] << 4 & 0x10101010);
-            default: return (w.codes[18] >> 1 & 0x03030303) | (w.codes[19] << 2 & 0x1c1c1c1c);
+            case 0: return (w.codes[0] >> 3 & 0x1f1f1f1fu);
+            case 1: return (w.codes[1] >> 3 & 0x1f1f1f1fu);
+            case 2: return (w.codes[2] >> 3 & 0x1f1f1f1fu);
+            case 3: return (w.codes[3] >> 3 & 0x1f1f1f1fu);
+            case 4: return (w.codes[4] >> 3 & 0x1f1f1f1fu);
+            case 5: return (w.codes[5] >> 3 & 0x1f1f1f1fu);
+            case 6: return (w.codes[6] >> 3 & 0x1f1f1f1fu);
+            case 7: return (w.codes[7] >> 3 & 0x1f1f1f1fu);
+            case 8: return (w.codes[8] >> 3 & 0x1f1f1f1fu);
+            case 9: return (w.codes[9] >> 3 & 0x1f1f1f1fu);
+            case 10: return (w.codes[10] >> 3 & 0x1f1f1f1fu);
+            case 11: return (w.codes[11] >> 3 & 0x1f1f1f1fu);
+            case 12: return (w.codes[12] >> 3 & 0x1f1f1f1fu);
+            case 13: return (w.codes[13] >> 3 & 0x1f1f1f1fu);
+            case 14: return (w.codes[14] >> 3 & 0x1f1f1f1fu);
+            case 15: return (w.codes[15] >> 3 & 0x1f1f1f1fu);
+            case 16: return (w.codes[16] >> 3 & 0x1f1f1f1fu);
+            case 17: return (w.codes[17] >> 3 & 0x1f1f1f1fu);
+            case 18: return (w.codes[18] >> 3 & 0x1f1f1f1fu);
+            case 19: return (w.codes[19] >> 3 & 0x1f1f1f1fu);
+            case 20: return (w.codes[0] & 0x07070707u) | (w.codes[1] << 3 & 0x18181818u);
+            case 21: return (w.codes[1] >> 2 & 0x01010101u) | (w.codes[2] << 1 & 0x0e0e0e0eu) | (w.codes[3] << 4 & 0x10101010u);
+            case 22: return (w.codes[3] >> 1 & 0x03030303u) | (w.codes[4] << 2 & 0x1c1c1c1cu);
+            case 23: return (w.codes[5] & 0x07070707u) | (w.codes[6] << 3 & 0x18181818u);
+            case 24: return (w.codes[6] >> 2 & 0x01010101u) | (w.codes[7] << 1 & 0x0e0e0e0eu) | (w.codes[8] << 4 & 0x10101010u);
+            case 25: return (w.codes[8] >> 1 & 0x03030303u) | (w.codes[9] << 2 & 0x1c1c1c1cu);
+            case 26: return (w.codes[10] & 0x07070707u) | (w.codes[11] << 3 & 0x18181818u);
+            case 27: return (w.codes[11] >> 2 & 0x01010101u) | (w.codes[12] << 1 & 0x0e0e0e0eu) | (w.codes[13] << 4 & 0x10101010u);
+            case 28: return (w.codes[13] >> 1 & 0x03030303u) | (w.codes[14] << 2 & 0x1c1c1c1cu);
+            case 29: return (w.codes[15] & 0x07070707u) | (w.codes[16] << 3 & 0x18181818u);
+            case 30: return (w.codes[16] >> 2 & 0x01010101u) | (w.codes[17] << 1 & 0x0e0e0e0eu) | (w.codes[18] << 4 & 0x10101010u);
+            default: return (w.codes[18] >> 1 & 0x03030303u) | (w.codes[19] << 2 & 0x1c1c1c1cu);
         }
     }
     QGEN_STATIC uint32_t table_variant(const Tile &w, int i) {

@@ -8,10 +8,10 @@
 namespace qgen::format_IQ6_K {
 
 alignas(16) QGEN_TABLE uint32_t TABLE[32] = {
-    0x938d8781, 0xa8a39e98, 0xbab6b1ac, 0xcac6c2be, 0xd8d4d1cd, 0xe4e1dedb, 0xf0edeae7, 0xfbf8f5f3,
-    0x060300fe, 0x110e0c09, 0x1e1b1714, 0x2c282421, 0x3b37332f, 0x4d48443f, 0x625c5752, 0x79736d67,
-    0x948e8882, 0xa9a49f99, 0xbbb7b2ad, 0xcbc7c3bf, 0xd9d5d2ce, 0xe5e2dfdc, 0xf1eeebe8, 0xfcf9f6f4,
-    0x070401ff, 0x120f0d0a, 0x1f1c1815, 0x2d292522, 0x3c383430, 0x4e494540, 0x635d5853, 0x7a746e68,
+    0x938d8781u, 0xa8a39e98u, 0xbab6b1acu, 0xcac6c2beu, 0xd8d4d1cdu, 0xe4e1dedbu, 0xf0edeae7u, 0xfbf8f5f3u,
+    0x060300feu, 0x110e0c09u, 0x1e1b1714u, 0x2c282421u, 0x3b37332fu, 0x4d48443fu, 0x625c5752u, 0x79736d67u,
+    0x948e8882u, 0xa9a49f99u, 0xbbb7b2adu, 0xcbc7c3bfu, 0xd9d5d2ceu, 0xe5e2dfdcu, 0xf1eeebe8u, 0xfcf9f6f4u,
+    0x070401ffu, 0x120f0d0au, 0x1f1c1815u, 0x2d292522u, 0x3c383430u, 0x4e494540u, 0x635d5853u, 0x7a746e68u,
 };
 
 struct Decoder {
@@ -41,9 +41,9 @@ struct Decoder {
         load_plane<0, 2>(w.duo, tile + 3360, lane / 2);
     }
 
-    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int half, const uint32_t *table) {
-        const int unit = 2 * group + half;
-        constexpr int COUNT = 8, STRIDE = 1;
+    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int row_half, const uint32_t *table) {
+        const int unit = 2 * group + row_half;
+        static constexpr int COUNT = 8, STRIDE = 1;
         uint32_t offsets[COUNT];
         QGEN_UNROLL for (int i = 0; i < COUNT; i++) {
             const int n = COUNT * unit + i;
@@ -54,51 +54,51 @@ struct Decoder {
         return {bytes.x ^ FLIP, bytes.y ^ FLIP};
     }
 
-    QGEN_STATIC float scale(const Tile &w, int slot, int half, float row_factor = 1) {
-        const float f_d = group_f_d(w, 2 * slot + half);
-        const uint32_t f_s = group_f_s(w, 2 * slot + half);
+    QGEN_STATIC float scale(const Tile &w, int slot, int row_half, float row_factor = 1) {
+        const float f_d = group_f_d(w, 2 * slot + row_half);
+        const uint32_t f_s = group_f_s(w, 2 * slot + row_half);
         return (f_d * float(int32_t(f_s)));
     }
 
-    QGEN_STATIC float offset(const Tile &w, int slot, int half) {
+    QGEN_STATIC float offset(const Tile &w, int slot, int row_half) {
         return 0;
     }
 
     // Where the bits lie. The index is known when a kernel is compiled, so no switch is left in it.
     QGEN_STATIC uint32_t codes(const Tile &w, int i) {
         switch (i) {
-            case 0: return (w.codes[0] >> 2 & 0x3f3f3f3f);
-            case 1: return (w.codes[1] >> 2 & 0x3f3f3f3f);
-            case 2: return (w.codes[2] >> 2 & 0x3f3f3f3f);
-            case 3: return (w.codes[3] >> 2 & 0x3f3f3f3f);
-            case 4: return (w.codes[4] >> 2 & 0x3f3f3f3f);
-            case 5: return (w.codes[5] >> 2 & 0x3f3f3f3f);
-            case 6: return (w.codes[6] >> 2 & 0x3f3f3f3f);
-            case 7: return (w.codes[7] >> 2 & 0x3f3f3f3f);
-            case 8: return (w.codes[8] >> 2 & 0x3f3f3f3f);
-            case 9: return (w.codes[9] >> 2 & 0x3f3f3f3f);
-            case 10: return (w.codes[10] >> 2 & 0x3f3f3f3f);
-            case 11: return (w.codes[11] >> 2 & 0x3f3f3f3f);
-            case 12: return (w.codes[12] >> 2 & 0x3f3f3f3f);
-            case 13: return (w.codes[13] >> 2 & 0x3f3f3f3f);
-            case 14: return (w.codes[14] >> 2 & 0x3f3f3f3f);
-            case 15: return (w.codes[15] >> 2 & 0x3f3f3f3f);
-            case 16: return (w.codes[16] >> 2 & 0x3f3f3f3f);
-            case 17: return (w.codes[17] >> 2 & 0x3f3f3f3f);
-            case 18: return (w.codes[18] >> 2 & 0x3f3f3f3f);
-            case 19: return (w.codes[19] >> 2 & 0x3f3f3f3f);
-            case 20: return (w.codes[20] >> 2 & 0x3f3f3f3f);
-            case 21: return (w.codes[21] >> 2 & 0x3f3f3f3f);
-            case 22: return (w.codes[22] >> 2 & 0x3f3f3f3f);
-            case 23: return (w.codes[23] >> 2 & 0x3f3f3f3f);
-            case 24: return (w.codes[0] & 0x03030303) | (w.codes[1] << 2 & 0x0c0c0c0c) | (w.codes[2] << 4 & 0x30303030);
-            case 25: return (w.codes[3] & 0x03030303) | (w.codes[4] << 2 & 0x0c0c0c0c) | (w.codes[5] << 4 & 0x30303030);
-            case 26: return (w.codes[6] & 0x03030303) | (w.codes[7] << 2 & 0x0c0c0c0c) | (w.codes[8] << 4 & 0x30303030);
-            case 27: return (w.codes[9] & 0x03030303) | (w.codes[10] << 2 & 0x0c0c0c0c) | (w.codes[11] << 4 & 0x30303030);
-            case 28: return (w.codes[12] & 0x03030303) | (w.codes[13] << 2 & 0x0c0c0c0c) | (w.codes[14] << 4 & 0x30303030);
-            case 29: return (w.codes[15] & 0x03030303) | (w.codes[16] << 2 & 0x0c0c0c0c) | (w.codes[17] << 4 & 0x30303030);
-            case 30: return (w.codes[18] & 0x03030303) | (w.codes[19] << 2 & 0x0c0c0c0c) | (w.codes[20] << 4 & 0x30303030);
-            default: return (w.codes[21] & 0x03030303) | (w.codes[22] << 2 & 0x0c0c0c0c) | (w.codes[23] << 4 & 0x30303030);
+            case 0: return (w.codes[0] >> 2 & 0x3f3f3f3fu);
+            case 1: return (w.codes[1] >> 2 & 0x3f3f3f3fu);
+            case 2: return (w.codes[2] >> 2 & 0x3f3f3f3fu);
+            case 3: return (w.codes[3] >> 2 & 0x3f3f3f3fu);
+            case 4: return (w.codes[4] >> 2 & 0x3f3f3f3fu);
+            case 5: return (w.codes[5] >> 2 & 0x3f3f3f3fu);
+            case 6: return (w.codes[6] >> 2 & 0x3f3f3f3fu);
+            case 7: return (w.codes[7] >> 2 & 0x3f3f3f3fu);
+            case 8: return (w.codes[8] >> 2 & 0x3f3f3f3fu);
+            case 9: return (w.codes[9] >> 2 & 0x3f3f3f3fu);
+            case 10: return (w.codes[10] >> 2 & 0x3f3f3f3fu);
+            case 11: return (w.codes[11] >> 2 & 0x3f3f3f3fu);
+            case 12: return (w.codes[12] >> 2 & 0x3f3f3f3fu);
+            case 13: return (w.codes[13] >> 2 & 0x3f3f3f3fu);
+            case 14: return (w.codes[14] >> 2 & 0x3f3f3f3fu);
+            case 15: return (w.codes[15] >> 2 & 0x3f3f3f3fu);
+            case 16: return (w.codes[16] >> 2 & 0x3f3f3f3fu);
+            case 17: return (w.codes[17] >> 2 & 0x3f3f3f3fu);
+            case 18: return (w.codes[18] >> 2 & 0x3f3f3f3fu);
+            case 19: return (w.codes[19] >> 2 & 0x3f3f3f3fu);
+            case 20: return (w.codes[20] >> 2 & 0x3f3f3f3fu);
+            case 21: return (w.codes[21] >> 2 & 0x3f3f3f3fu);
+            case 22: return (w.codes[22] >> 2 & 0x3f3f3f3fu);
+            case 23: return (w.codes[23] >> 2 & 0x3f3f3f3fu);
+            case 24: return (w.codes[0] & 0x03030303u) | (w.codes[1] << 2 & 0x0c0c0c0cu) | (w.codes[2] << 4 & 0x30303030u);
+            case 25: return (w.codes[3] & 0x03030303u) | (w.codes[4] << 2 & 0x0c0c0c0cu) | (w.codes[5] << 4 & 0x30303030u);
+            case 26: return (w.codes[6] & 0x03030303u) | (w.codes[7] << 2 & 0x0c0c0c0cu) | (w.codes[8] << 4 & 0x30303030u);
+            case 27: return (w.codes[9] & 0x03030303u) | (w.codes[10] << 2 & 0x0c0c0c0cu) | (w.codes[11] << 4 & 0x30303030u);
+            case 28: return (w.codes[12] & 0x03030303u) | (w.codes[13] << 2 & 0x0c0c0c0cu) | (w.codes[14] << 4 & 0x30303030u);
+            case 29: return (w.codes[15] & 0x03030303u) | (w.codes[16] << 2 & 0x0c0c0c0cu) | (w.codes[17] << 4 & 0x30303030u);
+            case 30: return (w.codes[18] & 0x03030303u) | (w.codes[19] << 2 & 0x0c0c0c0cu) | (w.codes[20] << 4 & 0x30303030u);
+            default: return (w.codes[21] & 0x03030303u) | (w.codes[22] << 2 & 0x0c0c0c0cu) | (w.codes[23] << 4 & 0x30303030u);
         }
     }
     QGEN_STATIC uint32_t table_variant(const Tile &w, int i) {

@@ -28,25 +28,25 @@ struct Decoder {
         load_plane<0, 8>(w.own, tile + 2048, lane);
     }
 
-    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int half, const uint32_t *table) {
-        const int unit = 2 * group + half;
+    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int row_half, const uint32_t *table) {
+        const int unit = 2 * group + row_half;
         const uint32_t palette[] = {
-            kept_in_register(0x18100800 ^ FLIP),
-            (0x60403020 ^ FLIP),
-            kept_in_register(0xe8f0f800 ^ FLIP),
-            (0xa0c0d0e0 ^ FLIP),
+            kept_in_register(0x18100800u ^ FLIP),
+            (0x60403020u ^ FLIP),
+            kept_in_register(0xe8f0f800u ^ FLIP),
+            (0xa0c0d0e0u ^ FLIP),
         };
         const uint32_t nibbles = selectors(w, unit);
         uint2 bytes = pick(palette, nibbles);
         return bytes;
     }
 
-    QGEN_STATIC float scale(const Tile &w, int slot, int half, float row_factor = 1) {
-        const float f_d = group_f_d(w, 2 * slot + half);
-        return (f_d / 2.0f);
+    QGEN_STATIC float scale(const Tile &w, int slot, int row_half, float row_factor = 1) {
+        const float f_d = group_f_d(w, 2 * slot + row_half);
+        return (f_d * 0.5f);
     }
 
-    QGEN_STATIC float offset(const Tile &w, int slot, int half) {
+    QGEN_STATIC float offset(const Tile &w, int slot, int row_half) {
         return 0;
     }
 

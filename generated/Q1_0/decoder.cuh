@@ -25,57 +25,57 @@ struct Decoder {
         load_plane<0, 4>(w.duo, tile + 512, lane / 2);
     }
 
-    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int half, const uint32_t *table) {
-        const int unit = 2 * group + half;
-        constexpr uint32_t FILL = 0x40404040;
+    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int row_half, const uint32_t *table) {
+        const int unit = 2 * group + row_half;
+        static constexpr uint32_t FILL = 0x40404040u;
         uint2 bytes = {codes(w, 2 * unit) | FILL, codes(w, 2 * unit + 1) | FILL};
         return {bytes.x ^ FLIP, bytes.y ^ FLIP};
     }
 
-    QGEN_STATIC float scale(const Tile &w, int slot, int half, float row_factor = 1) {
-        const float f_d = group_f_d(w, 2 * slot + half);
+    QGEN_STATIC float scale(const Tile &w, int slot, int row_half, float row_factor = 1) {
+        const float f_d = group_f_d(w, 2 * slot + row_half);
         return f_d;
     }
 
-    QGEN_STATIC float offset(const Tile &w, int slot, int half) {
+    QGEN_STATIC float offset(const Tile &w, int slot, int row_half) {
         return 0;
     }
 
     // Where the bits lie. The index is known when a kernel is compiled, so no switch is left in it.
     QGEN_STATIC uint32_t codes(const Tile &w, int i) {
         switch (i) {
-            case 0: return (w.codes[0] & 0x80808080);
-            case 1: return (w.codes[0] << 1 & 0x80808080);
-            case 2: return (w.codes[0] << 2 & 0x80808080);
-            case 3: return (w.codes[0] << 3 & 0x80808080);
-            case 4: return (w.codes[0] << 4 & 0x80808080);
-            case 5: return (w.codes[0] << 5 & 0x80808080);
-            case 6: return (w.codes[0] << 6 & 0x80808080);
-            case 7: return (w.codes[0] << 7 & 0x80808080);
-            case 8: return (w.codes[1] & 0x80808080);
-            case 9: return (w.codes[1] << 1 & 0x80808080);
-            case 10: return (w.codes[1] << 2 & 0x80808080);
-            case 11: return (w.codes[1] << 3 & 0x80808080);
-            case 12: return (w.codes[1] << 4 & 0x80808080);
-            case 13: return (w.codes[1] << 5 & 0x80808080);
-            case 14: return (w.codes[1] << 6 & 0x80808080);
-            case 15: return (w.codes[1] << 7 & 0x80808080);
-            case 16: return (w.codes[2] & 0x80808080);
-            case 17: return (w.codes[2] << 1 & 0x80808080);
-            case 18: return (w.codes[2] << 2 & 0x80808080);
-            case 19: return (w.codes[2] << 3 & 0x80808080);
-            case 20: return (w.codes[2] << 4 & 0x80808080);
-            case 21: return (w.codes[2] << 5 & 0x80808080);
-            case 22: return (w.codes[2] << 6 & 0x80808080);
-            case 23: return (w.codes[2] << 7 & 0x80808080);
-            case 24: return (w.codes[3] & 0x80808080);
-            case 25: return (w.codes[3] << 1 & 0x80808080);
-            case 26: return (w.codes[3] << 2 & 0x80808080);
-            case 27: return (w.codes[3] << 3 & 0x80808080);
-            case 28: return (w.codes[3] << 4 & 0x80808080);
-            case 29: return (w.codes[3] << 5 & 0x80808080);
-            case 30: return (w.codes[3] << 6 & 0x80808080);
-            default: return (w.codes[3] << 7 & 0x80808080);
+            case 0: return (w.codes[0] & 0x80808080u);
+            case 1: return (w.codes[0] << 1 & 0x80808080u);
+            case 2: return (w.codes[0] << 2 & 0x80808080u);
+            case 3: return (w.codes[0] << 3 & 0x80808080u);
+            case 4: return (w.codes[0] << 4 & 0x80808080u);
+            case 5: return (w.codes[0] << 5 & 0x80808080u);
+            case 6: return (w.codes[0] << 6 & 0x80808080u);
+            case 7: return (w.codes[0] << 7 & 0x80808080u);
+            case 8: return (w.codes[1] & 0x80808080u);
+            case 9: return (w.codes[1] << 1 & 0x80808080u);
+            case 10: return (w.codes[1] << 2 & 0x80808080u);
+            case 11: return (w.codes[1] << 3 & 0x80808080u);
+            case 12: return (w.codes[1] << 4 & 0x80808080u);
+            case 13: return (w.codes[1] << 5 & 0x80808080u);
+            case 14: return (w.codes[1] << 6 & 0x80808080u);
+            case 15: return (w.codes[1] << 7 & 0x80808080u);
+            case 16: return (w.codes[2] & 0x80808080u);
+            case 17: return (w.codes[2] << 1 & 0x80808080u);
+            case 18: return (w.codes[2] << 2 & 0x80808080u);
+            case 19: return (w.codes[2] << 3 & 0x80808080u);
+            case 20: return (w.codes[2] << 4 & 0x80808080u);
+            case 21: return (w.codes[2] << 5 & 0x80808080u);
+            case 22: return (w.codes[2] << 6 & 0x80808080u);
+            case 23: return (w.codes[2] << 7 & 0x80808080u);
+            case 24: return (w.codes[3] & 0x80808080u);
+            case 25: return (w.codes[3] << 1 & 0x80808080u);
+            case 26: return (w.codes[3] << 2 & 0x80808080u);
+            case 27: return (w.codes[3] << 3 & 0x80808080u);
+            case 28: return (w.codes[3] << 4 & 0x80808080u);
+            case 29: return (w.codes[3] << 5 & 0x80808080u);
+            case 30: return (w.codes[3] << 6 & 0x80808080u);
+            default: return (w.codes[3] << 7 & 0x80808080u);
         }
     }
     QGEN_STATIC float group_f_d(const Tile &w, int i) {

@@ -29,60 +29,60 @@ struct Decoder {
         load_plane<0, 8>(w.quad, tile + 1280, lane / 4);
     }
 
-    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int half, const uint32_t *table) {
-        const int unit = 2 * group + half;
-        constexpr uint32_t FILL = 0x00000000;
+    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int row_half, const uint32_t *table) {
+        const int unit = 2 * group + row_half;
+        static constexpr uint32_t FILL = 0x00000000u;
         uint2 bytes = {codes(w, 2 * unit) | FILL, codes(w, 2 * unit + 1) | FILL};
         return {bytes.x ^ FLIP, bytes.y ^ FLIP};
     }
 
-    QGEN_STATIC float scale(const Tile &w, int slot, int half, float row_factor = 1) {
-        const float f_d = group_f_d(w, 2 * slot + half);
-        const uint32_t f_s = group_f_s(w, 2 * slot + half);
+    QGEN_STATIC float scale(const Tile &w, int slot, int row_half, float row_factor = 1) {
+        const float f_d = group_f_d(w, 2 * slot + row_half);
+        const uint32_t f_s = group_f_s(w, 2 * slot + row_half);
         return (f_d * float(int32_t(f_s)));
     }
 
-    QGEN_STATIC float offset(const Tile &w, int slot, int half) {
-        const float f_dmin = group_f_dmin(w, 2 * slot + half);
-        const uint32_t f_m = group_f_m(w, 2 * slot + half);
+    QGEN_STATIC float offset(const Tile &w, int slot, int row_half) {
+        const float f_dmin = group_f_dmin(w, 2 * slot + row_half);
+        const uint32_t f_m = group_f_m(w, 2 * slot + row_half);
         return ((-(f_dmin)) * float(int32_t(f_m)));
     }
 
     // Where the bits lie. The index is known when a kernel is compiled, so no switch is left in it.
     QGEN_STATIC uint32_t codes(const Tile &w, int i) {
         switch (i) {
-            case 0: return (w.codes[0] & 0xc0c0c0c0);
-            case 1: return (w.codes[0] << 2 & 0xc0c0c0c0);
-            case 2: return (w.codes[0] << 4 & 0xc0c0c0c0);
-            case 3: return (w.codes[0] << 6 & 0xc0c0c0c0);
-            case 4: return (w.codes[1] & 0xc0c0c0c0);
-            case 5: return (w.codes[1] << 2 & 0xc0c0c0c0);
-            case 6: return (w.codes[1] << 4 & 0xc0c0c0c0);
-            case 7: return (w.codes[1] << 6 & 0xc0c0c0c0);
-            case 8: return (w.codes[2] & 0xc0c0c0c0);
-            case 9: return (w.codes[2] << 2 & 0xc0c0c0c0);
-            case 10: return (w.codes[2] << 4 & 0xc0c0c0c0);
-            case 11: return (w.codes[2] << 6 & 0xc0c0c0c0);
-            case 12: return (w.codes[3] & 0xc0c0c0c0);
-            case 13: return (w.codes[3] << 2 & 0xc0c0c0c0);
-            case 14: return (w.codes[3] << 4 & 0xc0c0c0c0);
-            case 15: return (w.codes[3] << 6 & 0xc0c0c0c0);
-            case 16: return (w.codes[4] & 0xc0c0c0c0);
-            case 17: return (w.codes[4] << 2 & 0xc0c0c0c0);
-            case 18: return (w.codes[4] << 4 & 0xc0c0c0c0);
-            case 19: return (w.codes[4] << 6 & 0xc0c0c0c0);
-            case 20: return (w.codes[5] & 0xc0c0c0c0);
-            case 21: return (w.codes[5] << 2 & 0xc0c0c0c0);
-            case 22: return (w.codes[5] << 4 & 0xc0c0c0c0);
-            case 23: return (w.codes[5] << 6 & 0xc0c0c0c0);
-            case 24: return (w.codes[6] & 0xc0c0c0c0);
-            case 25: return (w.codes[6] << 2 & 0xc0c0c0c0);
-            case 26: return (w.codes[6] << 4 & 0xc0c0c0c0);
-            case 27: return (w.codes[6] << 6 & 0xc0c0c0c0);
-            case 28: return (w.codes[7] & 0xc0c0c0c0);
-            case 29: return (w.codes[7] << 2 & 0xc0c0c0c0);
-            case 30: return (w.codes[7] << 4 & 0xc0c0c0c0);
-            default: return (w.codes[7] << 6 & 0xc0c0c0c0);
+            case 0: return (w.codes[0] & 0xc0c0c0c0u);
+            case 1: return (w.codes[0] << 2 & 0xc0c0c0c0u);
+            case 2: return (w.codes[0] << 4 & 0xc0c0c0c0u);
+            case 3: return (w.codes[0] << 6 & 0xc0c0c0c0u);
+            case 4: return (w.codes[1] & 0xc0c0c0c0u);
+            case 5: return (w.codes[1] << 2 & 0xc0c0c0c0u);
+            case 6: return (w.codes[1] << 4 & 0xc0c0c0c0u);
+            case 7: return (w.codes[1] << 6 & 0xc0c0c0c0u);
+            case 8: return (w.codes[2] & 0xc0c0c0c0u);
+            case 9: return (w.codes[2] << 2 & 0xc0c0c0c0u);
+            case 10: return (w.codes[2] << 4 & 0xc0c0c0c0u);
+            case 11: return (w.codes[2] << 6 & 0xc0c0c0c0u);
+            case 12: return (w.codes[3] & 0xc0c0c0c0u);
+            case 13: return (w.codes[3] << 2 & 0xc0c0c0c0u);
+            case 14: return (w.codes[3] << 4 & 0xc0c0c0c0u);
+            case 15: return (w.codes[3] << 6 & 0xc0c0c0c0u);
+            case 16: return (w.codes[4] & 0xc0c0c0c0u);
+            case 17: return (w.codes[4] << 2 & 0xc0c0c0c0u);
+            case 18: return (w.codes[4] << 4 & 0xc0c0c0c0u);
+            case 19: return (w.codes[4] << 6 & 0xc0c0c0c0u);
+            case 20: return (w.codes[5] & 0xc0c0c0c0u);
+            case 21: return (w.codes[5] << 2 & 0xc0c0c0c0u);
+            case 22: return (w.codes[5] << 4 & 0xc0c0c0c0u);
+            case 23: return (w.codes[5] << 6 & 0xc0c0c0c0u);
+            case 24: return (w.codes[6] & 0xc0c0c0c0u);
+            case 25: return (w.codes[6] << 2 & 0xc0c0c0c0u);
+            case 26: return (w.codes[6] << 4 & 0xc0c0c0c0u);
+            case 27: return (w.codes[6] << 6 & 0xc0c0c0c0u);
+            case 28: return (w.codes[7] & 0xc0c0c0c0u);
+            case 29: return (w.codes[7] << 2 & 0xc0c0c0c0u);
+            case 30: return (w.codes[7] << 4 & 0xc0c0c0c0u);
+            default: return (w.codes[7] << 6 & 0xc0c0c0c0u);
         }
     }
     QGEN_STATIC float group_f_d(const Tile &w, int i) {

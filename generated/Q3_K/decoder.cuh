@@ -30,58 +30,58 @@ struct Decoder {
         load_plane<4, 2>(w.own, tile + 1696, lane);
     }
 
-    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int half, const uint32_t *table) {
-        const int unit = 2 * group + half;
-        constexpr uint32_t FILL = 0x00000000;
+    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int row_half, const uint32_t *table) {
+        const int unit = 2 * group + row_half;
+        static constexpr uint32_t FILL = 0x00000000u;
         uint2 bytes = {codes(w, 2 * unit) | FILL, codes(w, 2 * unit + 1) | FILL};
         return {bytes.x ^ FLIP, bytes.y ^ FLIP};
     }
 
-    QGEN_STATIC float scale(const Tile &w, int slot, int half, float row_factor = 1) {
-        const float f_d = group_f_d(w, 2 * slot + half);
-        const uint32_t f_s = group_f_s(w, 2 * slot + half);
+    QGEN_STATIC float scale(const Tile &w, int slot, int row_half, float row_factor = 1) {
+        const float f_d = group_f_d(w, 2 * slot + row_half);
+        const uint32_t f_s = group_f_s(w, 2 * slot + row_half);
         return (f_d * float(int32_t((f_s - 32u))));
     }
 
-    QGEN_STATIC float offset(const Tile &w, int slot, int half) {
+    QGEN_STATIC float offset(const Tile &w, int slot, int row_half) {
         return 0;
     }
 
     // Where the bits lie. The index is known when a kernel is compiled, so no switch is left in it.
     QGEN_STATIC uint32_t codes(const Tile &w, int i) {
         switch (i) {
-            case 0: return (w.codes[0] & 0xe0e0e0e0);
-            case 1: return (w.codes[0] << 3 & 0xe0e0e0e0);
-            case 2: return (w.codes[1] & 0xe0e0e0e0);
-            case 3: return (w.codes[1] << 3 & 0xe0e0e0e0);
-            case 4: return (w.codes[2] & 0xe0e0e0e0);
-            case 5: return (w.codes[2] << 3 & 0xe0e0e0e0);
-            case 6: return (w.codes[3] & 0xe0e0e0e0);
-            case 7: return (w.codes[3] << 3 & 0xe0e0e0e0);
-            case 8: return (w.codes[4] & 0xe0e0e0e0);
-            case 9: return (w.codes[4] << 3 & 0xe0e0e0e0);
-            case 10: return (w.codes[5] & 0xe0e0e0e0);
-            case 11: return (w.codes[5] << 3 & 0xe0e0e0e0);
-            case 12: return (w.codes[6] & 0xe0e0e0e0);
-            case 13: return (w.codes[6] << 3 & 0xe0e0e0e0);
-            case 14: return (w.codes[7] & 0xe0e0e0e0);
-            case 15: return (w.codes[7] << 3 & 0xe0e0e0e0);
-            case 16: return (w.codes[8] & 0xe0e0e0e0);
-            case 17: return (w.codes[8] << 3 & 0xe0e0e0e0);
-            case 18: return (w.codes[9] & 0xe0e0e0e0);
-            case 19: return (w.codes[9] << 3 & 0xe0e0e0e0);
-            case 20: return (w.codes[10] & 0xe0e0e0e0);
-            case 21: return (w.codes[10] << 3 & 0xe0e0e0e0);
-            case 22: return (w.codes[11] & 0xe0e0e0e0);
-            case 23: return (w.codes[11] << 3 & 0xe0e0e0e0);
-            case 24: return (w.codes[0] << 5 & 0x60606060) | (w.codes[1] << 7 & 0x80808080);
-            case 25: return (w.codes[1] << 4 & 0x20202020) | (w.codes[2] << 6 & 0xc0c0c0c0);
-            case 26: return (w.codes[3] << 5 & 0x60606060) | (w.codes[4] << 7 & 0x80808080);
-            case 27: return (w.codes[4] << 4 & 0x20202020) | (w.codes[5] << 6 & 0xc0c0c0c0);
-            case 28: return (w.codes[6] << 5 & 0x60606060) | (w.codes[7] << 7 & 0x80808080);
-            case 29: return (w.codes[7] << 4 & 0x20202020) | (w.codes[8] << 6 & 0xc0c0c0c0);
-            case 30: return (w.codes[9] << 5 & 0x60606060) | (w.codes[10] << 7 & 0x80808080);
-            default: return (w.codes[10] << 4 & 0x20202020) | (w.codes[11] << 6 & 0xc0c0c0c0);
+            case 0: return (w.codes[0] & 0xe0e0e0e0u);
+            case 1: return (w.codes[0] << 3 & 0xe0e0e0e0u);
+            case 2: return (w.codes[1] & 0xe0e0e0e0u);
+            case 3: return (w.codes[1] << 3 & 0xe0e0e0e0u);
+            case 4: return (w.codes[2] & 0xe0e0e0e0u);
+            case 5: return (w.codes[2] << 3 & 0xe0e0e0e0u);
+            case 6: return (w.codes[3] & 0xe0e0e0e0u);
+            case 7: return (w.codes[3] << 3 & 0xe0e0e0e0u);
+            case 8: return (w.codes[4] & 0xe0e0e0e0u);
+            case 9: return (w.codes[4] << 3 & 0xe0e0e0e0u);
+            case 10: return (w.codes[5] & 0xe0e0e0e0u);
+            case 11: return (w.codes[5] << 3 & 0xe0e0e0e0u);
+            case 12: return (w.codes[6] & 0xe0e0e0e0u);
+            case 13: return (w.codes[6] << 3 & 0xe0e0e0e0u);
+            case 14: return (w.codes[7] & 0xe0e0e0e0u);
+            case 15: return (w.codes[7] << 3 & 0xe0e0e0e0u);
+            case 16: return (w.codes[8] & 0xe0e0e0e0u);
+            case 17: return (w.codes[8] << 3 & 0xe0e0e0e0u);
+            case 18: return (w.codes[9] & 0xe0e0e0e0u);
+            case 19: return (w.codes[9] << 3 & 0xe0e0e0e0u);
+            case 20: return (w.codes[10] & 0xe0e0e0e0u);
+            case 21: return (w.codes[10] << 3 & 0xe0e0e0e0u);
+            case 22: return (w.codes[11] & 0xe0e0e0e0u);
+            case 23: return (w.codes[11] << 3 & 0xe0e0e0e0u);
+            case 24: return (w.codes[0] << 5 & 0x60606060u) | (w.codes[1] << 7 & 0x80808080u);
+            case 25: return (w.codes[1] << 4 & 0x20202020u) | (w.codes[2] << 6 & 0xc0c0c0c0u);
+            case 26: return (w.codes[3] << 5 & 0x60606060u) | (w.codes[4] << 7 & 0x80808080u);
+            case 27: return (w.codes[4] << 4 & 0x20202020u) | (w.codes[5] << 6 & 0xc0c0c0c0u);
+            case 28: return (w.codes[6] << 5 & 0x60606060u) | (w.codes[7] << 7 & 0x80808080u);
+            case 29: return (w.codes[7] << 4 & 0x20202020u) | (w.codes[8] << 6 & 0xc0c0c0c0u);
+            case 30: return (w.codes[9] << 5 & 0x60606060u) | (w.codes[10] << 7 & 0x80808080u);
+            default: return (w.codes[10] << 4 & 0x20202020u) | (w.codes[11] << 6 & 0xc0c0c0c0u);
         }
     }
     QGEN_STATIC float group_f_d(const Tile &w, int i) {

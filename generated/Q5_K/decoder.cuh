@@ -33,60 +33,60 @@ struct Decoder {
         load_plane<4, 2>(w.own, tile + 2752, lane);
     }
 
-    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int half, const uint32_t *table) {
-        const int unit = 2 * group + half;
-        constexpr uint32_t FILL = 0x00000000;
+    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int row_half, const uint32_t *table) {
+        const int unit = 2 * group + row_half;
+        static constexpr uint32_t FILL = 0x00000000u;
         uint2 bytes = {codes(w, 2 * unit) | FILL, codes(w, 2 * unit + 1) | FILL};
         return {bytes.x ^ FLIP, bytes.y ^ FLIP};
     }
 
-    QGEN_STATIC float scale(const Tile &w, int slot, int half, float row_factor = 1) {
-        const float f_d = group_f_d(w, 2 * slot + half);
-        const uint32_t f_s = group_f_s(w, 2 * slot + half);
+    QGEN_STATIC float scale(const Tile &w, int slot, int row_half, float row_factor = 1) {
+        const float f_d = group_f_d(w, 2 * slot + row_half);
+        const uint32_t f_s = group_f_s(w, 2 * slot + row_half);
         return (f_d * float(int32_t(f_s)));
     }
 
-    QGEN_STATIC float offset(const Tile &w, int slot, int half) {
-        const float f_dmin = group_f_dmin(w, 2 * slot + half);
-        const uint32_t f_m = group_f_m(w, 2 * slot + half);
+    QGEN_STATIC float offset(const Tile &w, int slot, int row_half) {
+        const float f_dmin = group_f_dmin(w, 2 * slot + row_half);
+        const uint32_t f_m = group_f_m(w, 2 * slot + row_half);
         return ((-(f_dmin)) * float(int32_t(f_m)));
     }
 
     // Where the bits lie. The index is known when a kernel is compiled, so no switch is left in it.
     QGEN_STATIC uint32_t codes(const Tile &w, int i) {
         switch (i) {
-            case 0: return (w.codes[0] & 0xf8f8f8f8);
-            case 1: return (w.codes[1] & 0xf8f8f8f8);
-            case 2: return (w.codes[2] & 0xf8f8f8f8);
-            case 3: return (w.codes[3] & 0xf8f8f8f8);
-            case 4: return (w.codes[4] & 0xf8f8f8f8);
-            case 5: return (w.codes[5] & 0xf8f8f8f8);
-            case 6: return (w.codes[6] & 0xf8f8f8f8);
-            case 7: return (w.codes[7] & 0xf8f8f8f8);
-            case 8: return (w.codes[8] & 0xf8f8f8f8);
-            case 9: return (w.codes[9] & 0xf8f8f8f8);
-            case 10: return (w.codes[10] & 0xf8f8f8f8);
-            case 11: return (w.codes[11] & 0xf8f8f8f8);
-            case 12: return (w.codes[12] & 0xf8f8f8f8);
-            case 13: return (w.codes[13] & 0xf8f8f8f8);
-            case 14: return (w.codes[14] & 0xf8f8f8f8);
-            case 15: return (w.codes[15] & 0xf8f8f8f8);
-            case 16: return (w.codes[16] & 0xf8f8f8f8);
-            case 17: return (w.codes[17] & 0xf8f8f8f8);
-            case 18: return (w.codes[18] & 0xf8f8f8f8);
-            case 19: return (w.codes[19] & 0xf8f8f8f8);
-            case 20: return (w.codes[0] << 3 & 0x38383838) | (w.codes[1] << 6 & 0xc0c0c0c0);
-            case 21: return (w.codes[1] << 1 & 0x08080808) | (w.codes[2] << 4 & 0x70707070) | (w.codes[3] << 7 & 0x80808080);
-            case 22: return (w.codes[3] << 2 & 0x18181818) | (w.codes[4] << 5 & 0xe0e0e0e0);
-            case 23: return (w.codes[5] << 3 & 0x38383838) | (w.codes[6] << 6 & 0xc0c0c0c0);
-            case 24: return (w.codes[6] << 1 & 0x08080808) | (w.codes[7] << 4 & 0x70707070) | (w.codes[8] << 7 & 0x80808080);
-            case 25: return (w.codes[8] << 2 & 0x18181818) | (w.codes[9] << 5 & 0xe0e0e0e0);
-            case 26: return (w.codes[10] << 3 & 0x38383838) | (w.codes[11] << 6 & 0xc0c0c0c0);
-            case 27: return (w.codes[11] << 1 & 0x08080808) | (w.codes[12] << 4 & 0x70707070) | (w.codes[13] << 7 & 0x80808080);
-            case 28: return (w.codes[13] << 2 & 0x18181818) | (w.codes[14] << 5 & 0xe0e0e0e0);
-            case 29: return (w.codes[15] << 3 & 0x38383838) | (w.codes[16] << 6 & 0xc0c0c0c0);
-            case 30: return (w.codes[16] << 1 & 0x08080808) | (w.codes[17] << 4 & 0x70707070) | (w.codes[18] << 7 & 0x80808080);
-            default: return (w.codes[18] << 2 & 0x18181818) | (w.codes[19] << 5 & 0xe0e0e0e0);
+            case 0: return (w.codes[0] & 0xf8f8f8f8u);
+            case 1: return (w.codes[1] & 0xf8f8f8f8u);
+            case 2: return (w.codes[2] & 0xf8f8f8f8u);
+            case 3: return (w.codes[3] & 0xf8f8f8f8u);
+            case 4: return (w.codes[4] & 0xf8f8f8f8u);
+            case 5: return (w.codes[5] & 0xf8f8f8f8u);
+            case 6: return (w.codes[6] & 0xf8f8f8f8u);
+            case 7: return (w.codes[7] & 0xf8f8f8f8u);
+            case 8: return (w.codes[8] & 0xf8f8f8f8u);
+            case 9: return (w.codes[9] & 0xf8f8f8f8u);
+            case 10: return (w.codes[10] & 0xf8f8f8f8u);
+            case 11: return (w.codes[11] & 0xf8f8f8f8u);
+            case 12: return (w.codes[12] & 0xf8f8f8f8u);
+            case 13: return (w.codes[13] & 0xf8f8f8f8u);
+            case 14: return (w.codes[14] & 0xf8f8f8f8u);
+            case 15: return (w.codes[15] & 0xf8f8f8f8u);
+            case 16: return (w.codes[16] & 0xf8f8f8f8u);
+            case 17: return (w.codes[17] & 0xf8f8f8f8u);
+            case 18: return (w.codes[18] & 0xf8f8f8f8u);
+            case 19: return (w.codes[19] & 0xf8f8f8f8u);
+            case 20: return (w.codes[0] << 3 & 0x38383838u) | (w.codes[1] << 6 & 0xc0c0c0c0u);
+            case 21: return (w.codes[1] << 1 & 0x08080808u) | (w.codes[2] << 4 & 0x70707070u) | (w.codes[3] << 7 & 0x80808080u);
+            case 22: return (w.codes[3] << 2 & 0x18181818u) | (w.codes[4] << 5 & 0xe0e0e0e0u);
+            case 23: return (w.codes[5] << 3 & 0x38383838u) | (w.codes[6] << 6 & 0xc0c0c0c0u);
+            case 24: return (w.codes[6] << 1 & 0x08080808u) | (w.codes[7] << 4 & 0x70707070u) | (w.codes[8] << 7 & 0x80808080u);
+            case 25: return (w.codes[8] << 2 & 0x18181818u) | (w.codes[9] << 5 & 0xe0e0e0e0u);
+            case 26: return (w.codes[10] << 3 & 0x38383838u) | (w.codes[11] << 6 & 0xc0c0c0c0u);
+            case 27: return (w.codes[11] << 1 & 0x08080808u) | (w.codes[12] << 4 & 0x70707070u) | (w.codes[13] << 7 & 0x80808080u);
+            case 28: return (w.codes[13] << 2 & 0x18181818u) | (w.codes[14] << 5 & 0xe0e0e0e0u);
+            case 29: return (w.codes[15] << 3 & 0x38383838u) | (w.codes[16] << 6 & 0xc0c0c0c0u);
+            case 30: return (w.codes[16] << 1 & 0x08080808u) | (w.codes[17] << 4 & 0x70707070u) | (w.codes[18] << 7 & 0x80808080u);
+            default: return (w.codes[18] << 2 & 0x18181818u) | (w.codes[19] << 5 & 0xe0e0e0e0u);
         }
     }
     QGEN_STATIC float group_f_d(const Tile &w, int i) {

@@ -32,58 +32,58 @@ struct Decoder {
         load_plane<0, 4>(w.quad, tile + 3328, lane / 4);
     }
 
-    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int half, const uint32_t *table) {
-        const int unit = 2 * group + half;
-        constexpr uint32_t FILL = 0x00000000;
+    template <uint32_t FLIP = 0> QGEN_STATIC uint2 levels(const Tile &w, int group, int row_half, const uint32_t *table) {
+        const int unit = 2 * group + row_half;
+        static constexpr uint32_t FILL = 0x00000000u;
         uint2 bytes = {codes(w, 2 * unit) | FILL, codes(w, 2 * unit + 1) | FILL};
         return {bytes.x ^ FLIP, bytes.y ^ FLIP};
     }
 
-    QGEN_STATIC float scale(const Tile &w, int slot, int half, float row_factor = 1) {
-        const float f_d = group_f_d(w, 2 * slot + half);
-        const uint32_t f_s = group_f_s(w, 2 * slot + half);
+    QGEN_STATIC float scale(const Tile &w, int slot, int row_half, float row_factor = 1) {
+        const float f_d = group_f_d(w, 2 * slot + row_half);
+        const uint32_t f_s = group_f_s(w, 2 * slot + row_half);
         return (f_d * float(int32_t(f_s)));
     }
 
-    QGEN_STATIC float offset(const Tile &w, int slot, int half) {
+    QGEN_STATIC float offset(const Tile &w, int slot, int row_half) {
         return 0;
     }
 
     // Where the bits lie. The index is known when a kernel is compiled, so no switch is left in it.
     QGEN_STATIC uint32_t codes(const Tile &w, int i) {
         switch (i) {
-            case 0: return (w.codes[0] & 0xfcfcfcfc);
-            case 1: return (w.codes[1] & 0xfcfcfcfc);
-            case 2: return (w.codes[2] & 0xfcfcfcfc);
-            case 3: return (w.codes[3] & 0xfcfcfcfc);
-            case 4: return (w.codes[4] & 0xfcfcfcfc);
-            case 5: return (w.codes[5] & 0xfcfcfcfc);
-            case 6: return (w.codes[6] & 0xfcfcfcfc);
-            case 7: return (w.codes[7] & 0xfcfcfcfc);
-            case 8: return (w.codes[8] & 0xfcfcfcfc);
-            case 9: return (w.codes[9] & 0xfcfcfcfc);
-            case 10: return (w.codes[10] & 0xfcfcfcfc);
-            case 11: return (w.codes[11] & 0xfcfcfcfc);
-            case 12: return (w.codes[12] & 0xfcfcfcfc);
-            case 13: return (w.codes[13] & 0xfcfcfcfc);
-            case 14: return (w.codes[14] & 0xfcfcfcfc);
-            case 15: return (w.codes[15] & 0xfcfcfcfc);
-            case 16: return (w.codes[16] & 0xfcfcfcfc);
-            case 17: return (w.codes[17] & 0xfcfcfcfc);
-            case 18: return (w.codes[18] & 0xfcfcfcfc);
-            case 19: return (w.codes[19] & 0xfcfcfcfc);
-            case 20: return (w.codes[20] & 0xfcfcfcfc);
-            case 21: return (w.codes[21] & 0xfcfcfcfc);
-            case 22: return (w.codes[22] & 0xfcfcfcfc);
-            case 23: return (w.codes[23] & 0xfcfcfcfc);
-            case 24: return (w.codes[0] << 2 & 0x0c0c0c0c) | (w.codes[1] << 4 & 0x30303030) | (w.codes[2] << 6 & 0xc0c0c0c0);
-            case 25: return (w.codes[3] << 2 & 0x0c0c0c0c) | (w.codes[4] << 4 & 0x30303030) | (w.codes[5] << 6 & 0xc0c0c0c0);
-            case 26: return (w.codes[6] << 2 & 0x0c0c0c0c) | (w.codes[7] << 4 & 0x30303030) | (w.codes[8] << 6 & 0xc0c0c0c0);
-            case 27: return (w.codes[9] << 2 & 0x0c0c0c0c) | (w.codes[10] << 4 & 0x30303030) | (w.codes[11] << 6 & 0xc0c0c0c0);
-            case 28: return (w.codes[12] << 2 & 0x0c0c0c0c) | (w.codes[13] << 4 & 0x30303030) | (w.codes[14] << 6 & 0xc0c0c0c0);
-            case 29: return (w.codes[15] << 2 & 0x0c0c0c0c) | (w.codes[16] << 4 & 0x30303030) | (w.codes[17] << 6 & 0xc0c0c0c0);
-            case 30: return (w.codes[18] << 2 & 0x0c0c0c0c) | (w.codes[19] << 4 & 0x30303030) | (w.codes[20] << 6 & 0xc0c0c0c0);
-            default: return (w.codes[21] << 2 & 0x0c0c0c0c) | (w.codes[22] << 4 & 0x30303030) | (w.codes[23] << 6 & 0xc0c0c0c0);
+            case 0: return (w.codes[0] & 0xfcfcfcfcu);
+            case 1: return (w.codes[1] & 0xfcfcfcfcu);
+            case 2: return (w.codes[2] & 0xfcfcfcfcu);
+            case 3: return (w.codes[3] & 0xfcfcfcfcu);
+            case 4: return (w.codes[4] & 0xfcfcfcfcu);
+            case 5: return (w.codes[5] & 0xfcfcfcfcu);
+            case 6: return (w.codes[6] & 0xfcfcfcfcu);
+            case 7: return (w.codes[7] & 0xfcfcfcfcu);
+            case 8: return (w.codes[8] & 0xfcfcfcfcu);
+            case 9: return (w.codes[9] & 0xfcfcfcfcu);
+            case 10: return (w.codes[10] & 0xfcfcfcfcu);
+            case 11: return (w.codes[11] & 0xfcfcfcfcu);
+            case 12: return (w.codes[12] & 0xfcfcfcfcu);
+            case 13: return (w.codes[13] & 0xfcfcfcfcu);
+            case 14: return (w.codes[14] & 0xfcfcfcfcu);
+            case 15: return (w.codes[15] & 0xfcfcfcfcu);
+            case 16: return (w.codes[16] & 0xfcfcfcfcu);
+            case 17: return (w.codes[17] & 0xfcfcfcfcu);
+            case 18: return (w.codes[18] & 0xfcfcfcfcu);
+            case 19: return (w.codes[19] & 0xfcfcfcfcu);
+            case 20: return (w.codes[20] & 0xfcfcfcfcu);
+            case 21: return (w.codes[21] & 0xfcfcfcfcu);
+            case 22: return (w.codes[22] & 0xfcfcfcfcu);
+            case 23: return (w.codes[23] & 0xfcfcfcfcu);
+            case 24: return (w.codes[0] << 2 & 0x0c0c0c0cu) | (w.codes[1] << 4 & 0x30303030u) | (w.codes[2] << 6 & 0xc0c0c0c0u);
+            case 25: return (w.codes[3] << 2 & 0x0c0c0c0cu) | (w.codes[4] << 4 & 0x30303030u) | (w.codes[5] << 6 & 0xc0c0c0c0u);
+            case 26: return (w.codes[6] << 2 & 0x0c0c0c0cu) | (w.codes[7] << 4 & 0x30303030u) | (w.codes[8] << 6 & 0xc0c0c0c0u);
+            case 27: return (w.codes[9] << 2 & 0x0c0c0c0cu) | (w.codes[10] << 4 & 0x30303030u) | (w.codes[11] << 6 & 0xc0c0c0c0u);
+            case 28: return (w.codes[12] << 2 & 0x0c0c0c0cu) | (w.codes[13] << 4 & 0x30303030u) | (w.codes[14] << 6 & 0xc0c0c0c0u);
+            case 29: return (w.codes[15] << 2 & 0x0c0c0c0cu) | (w.codes[16] << 4 & 0x30303030u) | (w.codes[17] << 6 & 0xc0c0c0c0u);
+            case 30: return (w.codes[18] << 2 & 0x0c0c0c0cu) | (w.codes[19] << 4 & 0x30303030u) | (w.codes[20] << 6 & 0xc0c0c0c0u);
+            default: return (w.codes[21] << 2 & 0x0c0c0c0cu) | (w.codes[22] << 4 & 0x30303030u) | (w.codes[23] << 6 & 0xc0c0c0c0u);
         }
     }
     QGEN_STATIC float group_f_d(const Tile &w, int i) {

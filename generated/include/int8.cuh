@@ -75,7 +75,7 @@ QGEN_DEVICE Quantized quantize(const float (&v)[8]) {
     const float inverse = reciprocal(scale);
     uint32_t rounded[8];
     QGEN_UNROLL for (int i = 0; i < 8; i++) rounded[i] = as_bits(multiply_add(v[i], inverse, MAGIC));
-    return {{low_bytes(rounded), low_bytes(rounded + 4)}, peak == 0 ? 0 : scale};
+    return {low_bytes(rounded), peak == 0 ? 0 : scale};
 }
 QGEN_DEVICE Quantized quantize(Type type, const EightValues &raw) {
     float v[8];

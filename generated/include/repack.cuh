@@ -3,19 +3,9 @@
 // A thread block takes one period of one strip; a thread makes one byte for each of the eight quads.
 #pragma once
 #include "arguments.cuh"
-#include "threads.cuh"
+#include "operators.cuh"
 
 namespace qgen {
-
-// These two are codegen/language/codings.py in C++.
-QGEN_DEVICE uint32_t trit_in(uint32_t byte, int power_of_three) { return (byte * power_of_three & 255) * 3 >> 8; }
-
-// Five digits of two bits each, as the fraction of 256 that base-3 storage keeps.
-QGEN_DEVICE uint32_t to_base3(uint32_t digits) {
-    uint32_t number = 0;
-    QGEN_UNROLL for (int i = 0; i < 5; i++) number = 3 * number + (digits >> 2 * i & 3);
-    return (256 * number + 242) / 243;
-}
 
 template <bool TO_TILES> QGEN_DEVICE void repack(const Repack &r) {
     const int strip = blockIdx.x / r.periods, period = blockIdx.x % r.periods;

@@ -8,10 +8,6 @@ namespace qgen {
 // The f16 kernel reads a byte as a subnormal, which is the byte times this.
 constexpr float SUBNORMAL_UNIT = 0x1p-24f;
 
-// The power of two that moves `peak` to between 2^14 and 2^15, as far as float32 allows.
-QGEN_DEVICE float gain_for(float peak) { return as_float((268 - larger(as_bits(peak) >> 23 & 255, 15u)) << 23); }
-QGEN_DEVICE float inverse_of_power(float power) { return as_float(0x7f000000 - as_bits(power)); }
-
 template <class F> QGEN_DEVICE void row_gains(const Product &p) {
     const int64_t strip = thread_in_grid() / 32;
     wait_for_inputs();

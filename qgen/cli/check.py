@@ -16,7 +16,7 @@ _TOKENS = (1, 8, 512)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sources", nargs="*", metavar=SOURCES, help="default: all built-in formats")
-    add_device(parser, "cuda, cuda:N or emulator")
+    add_device(parser, "cuda, cuda:N, vulkan, vulkan:N or emulator")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -61,9 +61,9 @@ def cpu_or_cuda(text: str) -> str:
     return text
 
 
-def add_device(parser: argparse.ArgumentParser, choices: str = "cuda or cuda:N") -> None:
+def add_device(parser: argparse.ArgumentParser, choices: str = "cuda, cuda:N, vulkan or vulkan:N") -> None:
     parser.add_argument("--device", default="cuda", help=f"{choices} (default: cuda)")
-    parser.add_argument("--arch", help="run the kernels of this architecture, such as sm_80; on a newer GPU, as PTX")
+    parser.add_argument("--arch", help="run the kernels of a lesser architecture, such as sm_80, or dots on Vulkan")
 
 
 def byte_count(text: str) -> int:

@@ -10,13 +10,11 @@ from qgen.codegen.format import Format
 from qgen.gguf.file import GgufFile
 from qgen.models.launches import Products, launches_of
 from qgen.runtime.cuda.backend import CudaBackend
-from qgen.runtime.cuda.plan.products import tune_product
-from qgen.runtime.cuda.plan.storing import store
-from qgen.runtime.cuda.plan.table import Section, read_table, section_of, table_path
-from qgen.runtime.cuda.plan.tune import SPANS
 from qgen.runtime.cuda.step.tuning import Tuned, tune_span
-from qgen.runtime.devices import open_cuda_backend
+from qgen.runtime.device import Device
+from qgen.runtime.devices import is_vulkan, open_device
 from qgen.runtime.problem import Problem
+from qgen.runtime.tuning.tables import Section, section_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,32 +30,41 @@ def run(arguments: argparse.Namespace) -> None:
         if isinstance(source, Format):
             products += [Problem(source, rows, columns, tokens=1) for rows, columns in arguments.shape]
             continue
-        options.matrices_of(source)
-        if isinstance(launches := launches_of(source), Products):
+        matrices = options.matrices_of(source)
+        if is_vulkan(arguments.device):
+            products += [Problem(fmt, t.shape[0], t.shape[1], tokens=1) for t, fmt in matrices if len(t.shape) == 2]
+        elif isinstance(launches := launches_of(source), Products):
             say(f"The fused step cannot run {source.paths[0]}, so each matrix is tuned alone: {launches.reason}")
             products += [problem for problem in launches.problems if not problem.experts]
         else:
             fused_models.append(source)
     for problem in products:
         problem.format.row_bytes(problem.columns)
-    device = open_cuda_backend(arguments.device, arguments.arch)
+    device = open_device(arguments.device, arguments.arch)
     if device.is_emulated:
         raise Error("only a GPU can be timed")
-    read_table(path := table_path(device.gpu))  # a damaged table is refused before any time is spent
+    tuner = device.tuner()
+    tuner.tables.read(tuner.path)  # a damaged table is refused before any time is spent
     gains: dict[Section, dict[range, str]] = {}
     for span, (problem, tokens, result) in _results(device, list(dict.fromkeys(products)), fused_models):
-        store(device.gpu, problem, tokens, result.variant)
+        tuner.store(problem, tokens, result.variant)
         gains.setdefault(section_of(problem), {})[span] = f"{result.gain:.1%}" if result.variant else "-"
-    say("The time saved over the rules, by the number of tokens. In the fused step it is a share of whole layers.\n")
-    rows = [(name, shape_text(shape), *(own.get(span, "") for span in SPANS)) for (name, *shape), own in gains.items()]
-    print_table(("product", "shape", *(str(span[-1]) for span in SPANS)), rows)
-    say(f"\nWritten to {path}")
+    share = " In the fused step it is a share of whole layers." * bool(fused_models)
+    say(f"The time saved over the rules, by the number of tokens.{share}\n")
+    rows = [
+        (name, shape_text(shape), *(own.get(span, "") for span in tuner.spans)) for (name, *shape), own in gains.items()
+    ]
+    print_table(("product", "shape", *(str(span[-1]) for span in tuner.spans)), rows)
+    say(f"\nWritten to {tuner.path}")
 
 
-def _results(device: CudaBackend, products: list[Problem], models: list[GgufFile]) -> Iterator[tuple[range, Tuned]]:
+def _results(device: Device, products: list[Problem], models: list[GgufFile]) -> Iterator[tuple[range, Tuned]]:
     for problem in tracked(products, "Tuning"):
-        yield from ((span, Tuned(problem, span, result)) for span, result in tune_product(device, problem).items())
+        yield from (
+            (span, Tuned(problem, span, result)) for span, result in device.tuner().tune(device, problem).items()
+        )
     for file in models:
+        assert isinstance(device, CudaBackend)
         yield from _fused_results(device, file)
 
 
@@ -69,5 +76,5 @@ def _fused_results(device: CudaBackend, file: GgufFile) -> Iterator[tuple[range,
     if isinstance(engine := engine_of(model), str):
         raise Error(f"the fused step cannot run {file.paths[0]}, since {engine}")
     with engine.place.current():
-        for span in tracked(SPANS, "Tuning"):
+        for span in tracked(device.tuner().spans, "Tuning"):
             yield from ((span, tuned) for tuned in tune_span(device, engine.transformer, engine.place.allocate, span))

@@ -16,9 +16,11 @@ from qgen.runtime.cuda.gpus import Gpu
 from qgen.runtime.cuda.plan.dense import dense_launch
 from qgen.runtime.cuda.plan.launches import Launch
 from qgen.runtime.cuda.plan.rules import plan_for
-from qgen.runtime.cuda.plan.variants import look_up_plan
+from qgen.runtime.cuda.plan.tune import tuner
+from qgen.runtime.cuda.plan.variants import Variant, look_up_plan
 from qgen.runtime.device import CORES, Buffer, Device
 from qgen.runtime.problem import Plan, Problem, divide_up
+from qgen.runtime.tuning.search import Tuner
 
 Bound = list[tuple[Any, Launch]]  # loaded kernels, and how to launch them
 
@@ -62,6 +64,9 @@ class CudaBackend(Device):
 
     def choose_experts(self, arguments: Any, stream: int) -> None:
         self.launch(self.bind_launches(dense_launch(self.gpu, arguments)), arguments, stream)
+
+    def tuner(self) -> Tuner[Variant]:
+        return tuner(self.gpu)
 
     def read_only(self, arguments: Structure, stream: int) -> None:
         launch = Launch(kernels.READ_ONLY, grid=2 * self.gpu.multiprocessors, threads=512)

@@ -1,6 +1,5 @@
 """The CUDA source of decoders and kernels. Headers include each other by their bare names, whatever their folder."""
 
-import re
 from collections.abc import Iterable
 from functools import cache, lru_cache
 
@@ -8,13 +7,11 @@ from qgen.codegen import arguments, step_arguments
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.lowering.repack import repack_for
 from qgen.codegen.lowering.tile import TILE_COLUMNS, TILE_ROWS
-from qgen.codegen.structs import Address, Member
 from qgen.codegen.targets.cuda.kernels import WGMMA_TOKENS, Kernel
 from qgen.codegen.targets.cuda.target import CUDA
 from qgen.codegen.targets.printer import Printer
-from qgen.codegen.targets.templates import TEMPLATES, render
+from qgen.codegen.targets.templates import TEMPLATES, render, with_includes
 
-_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 _EMULATOR = TEMPLATES / "cuda" / "emulator"
 
 
@@ -24,15 +21,13 @@ def headers() -> dict[str, str]:
     paths = sorted(path for path in (TEMPLATES / "cuda").rglob("*.cuh") if path.parent != _EMULATOR)
     tile = {"TILE_ROWS": TILE_ROWS, "TILE_COLUMNS": TILE_COLUMNS}
     return {path.name: path.read_text("utf-8") for path in paths} | {
+        "operators.cuh": render("cuda/product/operators.cuh.j2"),
         "wgmma.cuh": render("cuda/hardware/wgmma.cuh.j2", token_counts=WGMMA_TOKENS),
-        "arguments.cuh": render("cuda/arguments.cuh.j2", **vars(arguments), **tile, declaration=_declaration),
-        "step_arguments.cuh": render("cuda/step_arguments.cuh.j2", **vars(step_arguments), declaration=_declaration),
+        "arguments.cuh": render("cuda/arguments.cuh.j2", **vars(arguments), **tile, declaration=CUDA.declaration),
+        "step_arguments.cuh": render(
+            "cuda/step_arguments.cuh.j2", **vars(step_arguments), declaration=CUDA.declaration
+        ),
     }
-
-
-def _declaration(member: Member) -> str:
-    kind = CUDA.pointer(member.type) if isinstance(member.type, Address) else f"{member.type.name} "
-    return kind + member.name + (f"[{member.length}]" if member.length else "")
 
 
 @cache
@@ -70,7 +65,4 @@ def whole_source(kernel: Kernel, *, emulated: bool = False) -> str:
         firsts = {part.format: kernel.parts.index(part) for part in kernel.parts if part.format}
         unused["decoder.cuh"] = "".join(decoder_source(spec, f"segment_{n}") for spec, n in firsts.items())
 
-    def expand(text: str) -> str:
-        return _INCLUDE.sub(lambda match: expand(unused.pop(match[1], "")), text.replace("#pragma once\n", ""))
-
-    return expand(kernels_source([kernel]))
+    return with_includes(kernels_source([kernel]), unused)

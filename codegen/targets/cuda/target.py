@@ -3,7 +3,7 @@
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.lowering import strategies
 from qgen.codegen.structs import Address
-from qgen.codegen.targets.target import Target
+from qgen.codegen.targets.target import Target, Words
 
 
 def _table_room(spec: Spec) -> int:
@@ -24,6 +24,15 @@ CUDA = Target(
         strategies.byte_table,
     ),
     table_room=_table_room,
+    sign_order=tuple(range(8)),
+    words=Words(
+        constant="static constexpr",
+        tile_read="const Tile &",
+        tile_written="Tile &",
+        bytes="const uint8_t *",
+        table="const uint32_t *",
+        flippable="template <uint32_t FLIP = 0> ",
+    ),
     suffixes={32: "u", 64: "ull"},
     pointer=_pointer,
 )

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
+from qgen.codegen.arguments import MAX_EXPERTS
 from qgen.codegen.targets.cuda.step_kernels import MAX_VOCABULARY
 from qgen.models.architectures import BY_MODEL_TYPE
 from qgen.models.generation.places import Nowhere, Unfit
 from qgen.runtime.arrays import type_name
 from qgen.runtime.cuda.step import transformer as step
-from qgen.runtime.signatures import MAX_EXPERTS
 from qgen.torch.dense_output import DenseOutputLayer
 from qgen.torch.layers import Embedding, Experts, GatedMlp, Linear, OutputLayer
 from qgen.torch.packed import Packed

@@ -6,19 +6,7 @@ from qgen.codegen.lowering.tile import TILE_COLUMNS, TILE_ROWS
 from qgen.codegen.targets.cuda import kernels
 from qgen.codegen.targets.cuda.target import CUDA
 from qgen.runtime.cuda.plan.launches import Launch
-from qgen.runtime.problem import Plan, Problem, divide_up, round_up
-
-
-class _Scratch:
-    """Lays arrays out one after another."""
-
-    def __init__(self) -> None:
-        self.size = 0
-
-    def take(self, size: int) -> int:
-        start = round_up(self.size, 256)
-        self.size = start + size
-        return start
+from qgen.runtime.problem import Plan, Problem, ScratchLayout, divide_up, round_up
 
 
 def surrounded(plan: Plan, *, prepares: bool = True, has_partials: bool = False) -> Plan:
@@ -27,7 +15,7 @@ def surrounded(plan: Plan, *, prepares: bool = True, has_partials: bool = False)
     A segment's `scratch` is where its tokens lie, counted from the start of the plan's.
     Its other places count from that.
     """
-    problem, members, scratch = plan.problem, [dict(segment) for segment in plan.members], _Scratch()
+    problem, members, scratch = plan.problem, [dict(segment) for segment in plan.members], ScratchLayout()
     before, after, first = list[Launch](), list[Launch](), members[0]
     places = first["token_tiles"] * first["tile_tokens"]
     if not prepares:

@@ -1,23 +1,22 @@
-"""Finds, by timing them, the variants that beat the rules on this GPU."""
+"""The variants that tuning tries."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
 
 from qgen.runtime.cuda.gpus import Gpu
 from qgen.runtime.cuda.plan.rules import plan_by_rule, ranked_mmq
+from qgen.runtime.cuda.plan.table import TABLES, store, table_path
 from qgen.runtime.cuda.plan.variants import MMVQ_TOKENS, HopperMmq, Mmvq, Variant
 from qgen.runtime.problem import Plan, Problem
-from qgen.runtime.verify.bench import Rotation, Workload
+from qgen.runtime.tuning.search import Tuner
 
 # Each is timed at its last count.
 SPANS = tuple(
     range(first, last + 1)
     for first, last in ((1, 1), (2, 2), (3, 4), (5, 8), (9, 16), (17, 32), (49, 64), (97, 128), (385, 512))
 )
-_NOISE = 0.015
 
 
 def mmvq_variants(gpu: Gpu, tokens: int) -> Iterator[Mmvq]:
@@ -81,21 +80,5 @@ def candidates(gpu: Gpu, problem: Problem) -> dict[Variant | None, Plan]:
     return plans | {variant: plan for variant in variants if (plan := variant.plan(gpu, problem))}
 
 
-class Result(NamedTuple):
-    variant: Variant | None  # None if the rules do as well
-    gain: float  # the share of the rules' time that it saves
-
-
-def best_variants(gpu: Gpu, rotation: Rotation, workload: type[Workload] = Workload) -> dict[range, Result]:
-    plans = {span: candidates(gpu, rotation.problem(span[-1])) for span in SPANS}
-    rotation.device.compile(plan for group in plans.values() for plan in group.values())
-    return {span: best_of(plans[span], workload(rotation, span[-1]).time, _NOISE) for span in SPANS}
-
-
-def best_of(plans: dict[Variant | None, Plan], time: Callable[[Plan, int], float], noise: float) -> Result:
-    """One round of `time` finds the two best, and a longer measurement sets them against the rules."""
-    finalists = sorted(plans, key=lambda variant: time(plans[variant], 1))[:2]
-    times = {variant: time(plans[variant], 3) for variant in (None, *finalists)}
-    best = min(times, key=times.__getitem__)
-    gain = 1 - times[best] / times[None]
-    return Result(best, gain) if gain > noise else Result(None, 0)
+def tuner(gpu: Gpu) -> Tuner[Variant]:
+    return Tuner(SPANS, table_path(gpu), TABLES, partial(candidates, gpu), partial(store, gpu))

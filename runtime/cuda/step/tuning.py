@@ -13,14 +13,15 @@ import numpy as np
 from qgen.codegen.language.expressions import Array as HostArray
 from qgen.runtime.cuda.backend import CudaBackend
 from qgen.runtime.cuda.plan.rules import plan_by_rule
-from qgen.runtime.cuda.plan.tune import Result, best_of, candidates
-from qgen.runtime.cuda.plan.variants import MMVQ_TOKENS
+from qgen.runtime.cuda.plan.tune import candidates
+from qgen.runtime.cuda.plan.variants import MMVQ_TOKENS, Variant
 from qgen.runtime.cuda.step.batch import Batch, Sampling, step_of
 from qgen.runtime.cuda.step.calls import Call, Product, Runner
 from qgen.runtime.cuda.step.passes import Pass, Piece, Reading
 from qgen.runtime.cuda.step.transformer import Transformer
 from qgen.runtime.device import Buffer
 from qgen.runtime.problem import Plan, Problem
+from qgen.runtime.tuning.search import Result, best_of
 from qgen.runtime.verify.checks import Mismatch, nmse
 
 _DEPTH = 512  # of the sequences whose step is timed
@@ -32,7 +33,7 @@ _NMSE = 0.1  # between variants, which may round differently, and so choose othe
 class Tuned(NamedTuple):
     problem: Problem
     tokens: range  # the problems' that the result stands for
-    result: Result
+    result: Result[Variant]
 
 
 def tune_span(

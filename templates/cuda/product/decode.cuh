@@ -5,7 +5,7 @@
 //                                    a template argument is XORed into them
 //   F::scale(w, slot, half)          one of the scales that this lane decodes for its quad (slots.cuh); likewise offset
 #pragma once
-#include "threads.cuh"
+#include "operators.cuh"
 
 namespace qgen {
 
@@ -28,16 +28,12 @@ template <int START, int BYTES> QGEN_DEVICE void load_plane(uint32_t *words, con
     }
 }
 
-QGEN_DEVICE uint32_t extract(uint32_t word, int shift, int bits) { return word >> shift & ~0u >> (32 - bits); }
-QGEN_DEVICE uint32_t extract(uint32_t low, uint32_t high, int shift, int bits) {
-    return extract(funnel_right(low, high, shift), 0, bits);
-}
-QGEN_DEVICE uint32_t sign_extend(uint32_t raw, int bits) { return int32_t(raw << (32 - bits)) >> (32 - bits); }
 QGEN_DEVICE uint32_t scaled_byte(uint32_t word, int byte, uint32_t factor, uint32_t addend) {
     return dot_bytes(word, factor << 8 * byte, addend);
 }
-QGEN_DEVICE uint32_t low_bytes(const uint32_t *v) {
-    return prmt(prmt(v[0], v[1], 0x40), prmt(v[2], v[3], 0x40), 0x5410);
+QGEN_DEVICE uint2 low_bytes(const uint32_t (&v)[8]) {
+    const auto four = [&](int i) { return prmt(prmt(v[i], v[i + 1], 0x40), prmt(v[i + 2], v[i + 3], 0x40), 0x5410); };
+    return {four(0), four(4)};
 }
 
 // ---- Codes to levels
@@ -75,14 +71,9 @@ template <int WIDTH> QGEN_DEVICE uint2 look_up(const uint32_t *table, const uint
     } else {
         uint32_t bytes[8];
         QGEN_UNROLL for (int i = 0; i < 8; i++) bytes[i] = entry_at<uint8_t>(table, offsets[i]);
-        return {low_bytes(bytes), low_bytes(bytes + 4)};
+        return low_bytes(bytes);
     }
 }
-
-// Four bytes negated at once. The less is known about them, the more it takes to stop borrows between them.
-QGEN_DEVICE uint32_t negate_positive(uint32_t bytes) { return 0x01010100 - bytes; }
-QGEN_DEVICE uint32_t negate_natural(uint32_t bytes) { return (0x80808080 - bytes) ^ 0x80808080; }
-QGEN_DEVICE uint32_t negate_any(uint32_t bytes) { return (0x80808080 - (bytes & 0x7f7f7f7f)) ^ (~bytes & 0x80808080); }
 
 // Copies the format's table to the start of shared memory, if it belongs there. A sync_threads() must follow.
 template <class F> QGEN_DEVICE const uint32_t *stage_table(uint8_t *shared) {
@@ -96,26 +87,9 @@ template <class F> QGEN_DEVICE const uint32_t *stage_table(uint8_t *shared) {
     return F::SHARED_TABLE_BYTES ? reinterpret_cast<const uint32_t *>(shared) : F::global_table();
 }
 
-// ---- The language's types and operators
+// ---- The language's operators
 
-QGEN_DEVICE uint32_t bytesum(uint32_t word, uint32_t sum) { return dot_bytes(word, 0x01010101, sum); }
-QGEN_DEVICE float from_ue4m3(uint32_t raw) {  // shifted into an f16, it is 256 times too small
-    return raw == 0x7f ? 0 : from_f16((raw & 0x7f) << 7) * 256;
-}
-template <class T> QGEN_DEVICE float pow2(T exponent) {  // two factors reach the subnormals, and infinity
-    const int n = int(smaller(larger(exponent, T(-200)), T(200))), first = n >> 1;
-    return as_float(uint32_t(first + 127) << 23) * as_float(uint32_t(n - first + 127) << 23);
-}
-template <class T> QGEN_DEVICE T magnitude(T value) { return value < 0 ? -value : value; }
-template <class A, class B> QGEN_DEVICE auto floor_div(A a, B b) {
-    return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0;
-}
-template <class A, class B> QGEN_DEVICE auto floor_mod(A a, B b) { return a - floor_div(a, b) * b; }
-template <class T> QGEN_DEVICE T power(T base, uint64_t exponent) {
-    T result = 1;
-    for (; exponent; exponent >>= 1, base *= base) result *= exponent & 1 ? base : 1;
-    return result;
-}
+QGEN_DEVICE float quotient(float dividend, float divisor) { return dividend / divisor; }
 QGEN_DEVICE int32_t byte_of_sixteen(uint4 table, uint32_t index) {
     const uint32_t selector = (index & 7) * 0x1111 + 0x8880;  // the byte, then three copies of its sign
     return index & 8 ? prmt(table.z, table.w, selector) : prmt(table.x, table.y, selector);

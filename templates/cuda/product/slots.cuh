@@ -1,5 +1,4 @@
-// The four lanes of a quad share two rows, so they share the work of decoding those rows' scales: each lane decodes a
-// quarter of them, in its slots. A 32-group has two parts if scales cover 16 weights, and one otherwise.
+// A quad's share-out of its rows' scales, which operators.cuh describes.
 #pragma once
 #include "arguments.cuh"
 #include "decode.cuh"
@@ -9,8 +8,8 @@ namespace qgen {
 template <int GROUP> struct Slots {
     static constexpr int PARTS = 32 / GROUP, COUNT = 2 * PARTS;
 
-    QGEN_STATIC int slot_of(int group) { return PARTS == 1 ? group % 2 : group / 4 * 2 + group % 2; }
-    QGEN_STATIC int owner_of(int group, int part) { return PARTS == 1 ? group / 2 : 2 * part + group / 2 % 2; }
+    QGEN_STATIC int slot_of(int group) { return slot_of_group(group, PARTS); }
+    QGEN_STATIC int owner_of(int group, int part) { return owner_of_group(group, part, PARTS); }
 
     // The part that this lane's own weights lie in. Its slots belong to the same part.
     QGEN_STATIC int own_part() { return PARTS == 1 ? 0 : place_in_quad() / 2; }

@@ -1,0 +1,1 @@
+"""The Vulkan target: compute shaders, written in Slang."""

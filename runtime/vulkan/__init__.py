@@ -1,0 +1,1 @@
+"""The Vulkan back end: compute shaders for the GPUs of any vendor."""

@@ -1,0 +1,1 @@
+"""Decides which shaders compute a product, and how they are dispatched."""
