@@ -29,30 +29,48 @@ class _Run(NamedTuple):
     pieces: Array  # the place of each in the window
 
 
+class _Place(NamedTuple):
+    """Where a field's bits lie in a record."""
+
+    dtype: np.dtype[np.unsignedinteger]  # of its raw values
+    runs: list[_Run]  # the lowest first
+    whole_bytes: _Run | None  # if its values are stored just as `dtype` holds them, all their bytes in order
+
+
 def gather(storage: Storage, records: Array) -> dict[str, Array]:
     """Reads each field's raw values, unsigned [records, values], from records that are uint8 [records, size]."""
-    xp, expanded, raws = module_of(records), _expand(storage, records), dict[str, Array]()
-    for name, runs in _runs(storage).items():
-        dtype = np.min_scalar_type((1 << storage.positions[name].shape[1]) - 1)
-        for run in runs:
-            window = expanded[:, run.window]
-            window = window.reshape(len(records), window.shape[1] // run.piece, run.piece)
-            bits = window.take(xp.asarray(run.pieces), axis=1).reshape(len(records), len(run.bytes))
-            if run.is_shifted:
-                bits >>= xp.asarray(run.shifts)
-            if run.mask < 255:
-                bits &= run.mask
-            bits = bits.astype(dtype, copy=False)
-            raws[name] = raws[name] | bits * dtype.type(1 << run.low) if run.low else bits
+    expanded, raws = _expand(storage, records), dict[str, Array]()
+    for name, (dtype, runs, whole_bytes) in _places(storage).items():
+        if whole_bytes:
+            raws[name] = _read(whole_bytes, expanded).view(dtype)
+            continue
+        raws[name] = _read(runs[0], expanded).astype(dtype, copy=False)
+        for run in runs[1:]:
+            raws[name] |= _read(run, expanded).astype(dtype, copy=False) * (1 << run.low)
     return raws
+
+
+def _read(run: _Run, expanded: Array) -> Array:
+    """The run's bits in each value, as a new uint8 array [records, values]."""
+    xp, bits = module_of(expanded), expanded[:, run.window]
+    if run.piece == len(run.bytes):
+        bits = bits.copy()
+    else:
+        pieces = bits.reshape(len(bits), bits.shape[1] // run.piece, run.piece)
+        bits = pieces.take(xp.asarray(run.pieces), axis=1).reshape(len(bits), len(run.bytes))
+    if run.is_shifted:
+        bits >>= xp.asarray(run.shifts)
+    if run.mask < 255:
+        bits &= run.mask
+    return bits
 
 
 def scatter(storage: Storage, raws: Mapping[str, Array], count: int) -> Array:
     """The inverse of `gather`. Bits that no field claims are zero, and a Gray-coded word's parity is made even."""
     xp = module_of(next(iter(raws.values())))
     expanded = xp.zeros((storage.expanded_size, count), np.uint8)
-    for name, runs in _runs(storage).items():
-        raw = raws[name].T.astype(np.min_scalar_type((1 << storage.positions[name].shape[1]) - 1), order="C")
+    for name, (dtype, runs, _) in _places(storage).items():
+        raw = raws[name].T.astype(dtype, order="C")
         for run in runs:
             bits = (raw >> run.low & run.mask).astype(np.uint8, copy=False)
             for shift in np.unique(run.shifts).tolist():  # no two values with one shift share a byte
@@ -62,8 +80,7 @@ def scatter(storage: Storage, raws: Mapping[str, Array], count: int) -> Array:
 
 
 @lru_cache(maxsize=128)
-def _runs(storage: Storage) -> dict[str, list[_Run]]:
-    """Each field's bits, cut into runs, the lowest first."""
+def _places(storage: Storage) -> dict[str, _Place]:
     found = {}
     for name, positions in storage.positions.items():
         breaks = ((np.diff(positions) != 1) | (positions[:, 1:] % 8 == 0)).any(axis=0)
@@ -71,7 +88,10 @@ def _runs(storage: Storage) -> dict[str, list[_Run]]:
         byte, digit = np.divmod(positions // 8 - storage.digits_start, TRITS_PER_BYTE)
         regrouped = 8 * (storage.digits_start + digit * len(storage.trit_bytes) + byte) + positions % 8
         positions = np.where(byte < 0, positions, regrouped)  # as `_expand` has the digits
-        found[name] = [_run(low, high, positions[:, low]) for low, high in pairwise(edges)]
+        runs = [_run(low, high, positions[:, low]) for low, high in pairwise(edges)]
+        dtype = np.min_scalar_type((1 << positions.shape[1]) - 1)
+        is_whole = [run.mask for run in runs] == [255] * dtype.itemsize
+        found[name] = _Place(dtype, runs, _run(0, 8, positions[:, ::8].ravel()) if is_whole else None)
     return found
 
 

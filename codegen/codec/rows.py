@@ -76,7 +76,7 @@ def decode_rows(spec: Spec, rows: Array) -> Array:
         with np.errstate(all="ignore"):  # a stored scale may be huge or not finite
             for operation, expr in ((xp.multiply, spec.scale), (xp.add, spec.offset)):
                 if expr:  # adding an absent offset would lose -0
-                    numbers = _shared_values(spec, expr, raws, columns)
+                    numbers = _shared_values(spec, expr, raws)
                     groups = out.reshape(len(out), numbers.shape[-1], -1)
                     operation(groups, numbers[..., None], out=groups)
     return weights
@@ -88,7 +88,7 @@ def join(fields: Sequence[Field], raws: Mapping[str, Array], length: int) -> Arr
     joined, low = np.zeros((), dtype), 0
     for field in fields:
         raw = raws[field.name].astype(dtype, copy=False)
-        joined = joined | _spread(raw * dtype.type(1 << low), length) if low else _spread(raw, length)
+        joined = joined | _spread(raw * (1 << low), length) if low else _spread(raw, length)
         low += field.bits
     return joined
 
@@ -101,7 +101,7 @@ def levels(spec: Spec, raws: Mapping[str, Array], columns: int) -> Array:
     if book.width > 1 or entries.dtype != np.uint8 or xp is not np:
         values: Array = xp.asarray(book.levels).reshape(-1, book.width).take(entries, axis=0)
     elif (shift := _shift_of_levels(book)) is not None:
-        values = entries.view(np.int8) + shift
+        values = entries.view(np.int8) + shift if shift else entries.view(np.int8)
     else:  # several times as fast as `take`
         values = np.frombuffer(entries.tobytes().translate(book.levels.tobytes().ljust(256)), np.int8)
     values = values.reshape(-1, columns)
@@ -126,11 +126,11 @@ def _signs(signs: Signs, raws: Mapping[str, Array]) -> Array:
     return 1 - 2 * raw.view(np.int8)
 
 
-def _shared_values(spec: Spec, expr: Expr, raws: Mapping[str, Array], columns: int) -> Array:
+def _shared_values(spec: Spec, expr: Expr, raws: Mapping[str, Array]) -> Array:
     """The expression's value, once for each run of weights that shares it."""
-    fields = spec.fields_of(expr)
-    groups = math.lcm(*(field.values_in(columns) for field in fields))
-    values = {field.name: _spread(field.value(raws[field.name]), groups) for field in fields}
+    names = expr.names()
+    groups = math.lcm(*[raws[name].shape[-1] for name in names])
+    values = {name: _spread(spec.fields[name].value(raws[name]), groups) for name in names}
     numbers = spec.evaluate(expr, values, module_of(next(iter(raws.values())))).astype(np.float32, copy=False)
     return numbers if numbers.ndim else numbers[None]
 

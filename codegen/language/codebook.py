@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -22,7 +23,7 @@ class Codebook:
     variant_fields: tuple[Field, ...]
     levels: Array  # int8 [variant, code, width], before signs
 
-    @property
+    @cached_property
     def width(self) -> int:
         """How many neighbouring weights one code decides."""
         return int(self.levels.shape[2])

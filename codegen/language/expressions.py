@@ -99,6 +99,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+@np.errstate(all="ignore")
 def evaluate(
     expr: Expr, values: Mapping[str, Array], tables: Mapping[str, Array], column: Array | int = 0, xp: Any = np
 ) -> Array:
@@ -106,22 +107,30 @@ def evaluate(
 
     `column` picks within a table's entries.
     """
-    as_array: Callable[..., Array] = xp.asarray
+    return _value(expr, values, tables, column, xp.asarray)
+
+
+def _value(
+    expr: Expr,
+    values: Mapping[str, Array],
+    tables: Mapping[str, Array],
+    column: Array | int,
+    as_array: Callable[..., Array],
+) -> Array:
     if expr.op == "number":
         return as_array(expr.number, np.float32 if isinstance(expr.number, float) else np.int64)
     if expr.op == "name":
         return values[expr.name]
-    args = [evaluate(arg, values, tables, column, xp) for arg in expr.args]
+    args = [_value(arg, values, tables, column, as_array) for arg in expr.args]
     if expr.op == "lookup":
         return as_array(_look_up(expr, as_array(tables[expr.name]), args[0], column))
     if expr.op in ("floordiv", "mod") and not args[1].all():
         raise Mistake(expr.args[1].at, f"division by zero: `{expr.args[1]}` can be 0")
     if expr.op == "pow" and (args[1] < 0).any():
         raise Mistake(expr.args[1].at, f"the exponent `{expr.args[1]}` can be negative; use pow2 or a division")
-    if expr.op == "div" or any(arg.dtype == np.float32 for arg in args):
+    if expr.op == "div" or np.float32 in [arg.dtype.type for arg in args]:
         args = [arg.astype(np.float32, copy=False) for arg in args]
-    with np.errstate(all="ignore"):
-        return as_array(_OPERATIONS[expr.op](*args))
+    return as_array(_OPERATIONS[expr.op](*args))
 
 
 def _look_up(expr: Expr, table: Array, index: Array, column: Array | int) -> Array:

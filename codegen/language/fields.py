@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -17,7 +18,7 @@ class Field:
     per: int | None  # how many weights share one value; None is a whole row
     at: Position
 
-    @property
+    @cached_property
     def bits(self) -> int:
         """The width of the raw value. A trit takes two bits once unpacked."""
         return NAMED_TYPE_BITS.get(self.type) or int(self.type[1:])
@@ -42,7 +43,7 @@ class Field:
     def value(self, raw: Array) -> Array:
         """What the raw bits mean, as int64 or float32."""
         if self.type == "f16":
-            return raw.astype(np.uint16).view(np.float16).astype(np.float32)
+            return raw.astype(np.uint16, copy=False).view(np.float16).astype(np.float32)
         if self.type == "f32":
             return raw.astype(np.uint32).view(np.float32)
         whole = raw.astype(np.int64)

@@ -6,6 +6,7 @@ bytes for each base-3 byte, one a digit. In that record, storage is a plain perm
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -30,7 +31,7 @@ class Storage:
     def digits_start(self) -> int:
         return self.size + 2 * len(self.gray_words)
 
-    @property
+    @cached_property
     def expanded_size(self) -> int:
         return self.digits_start + TRITS_PER_BYTE * len(self.trit_bytes)
 
