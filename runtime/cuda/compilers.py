@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 from qgen.codegen.errors import Error
 from qgen.codegen.targets.cuda.kernels import Kernel
 from qgen.codegen.targets.cuda.source import whole_source
+from qgen.codegen.targets.templates import TEMPLATES
 from qgen.runtime.cache import cached
 from qgen.runtime.cuda.gpus import Gpu
 
@@ -118,21 +119,36 @@ class Nvrtc(Compiler):
 
 class HostCompiler(Compiler):
     name = "g++"
-    flags = (
-        *("-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions"),
+    _COMMON_FLAGS = (
+        *("-std=c++17", "-w", "-pipe", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions"),
         *("-fno-strict-aliasing", "-ffp-contract=off"),
-        "-U_FORTIFY_SOURCE",  # its longjmp refuses to switch between fibers
     )
+    # A kernel spends most of its time in the emulator's library, so optimizing it would cost more time than it saves.
+    # It is linked to nothing, and finds that library and the C libraries when it is loaded.
+    flags = (*_COMMON_FLAGS, "-O0", "-nostdlib", "-lgcc")
+    _LIBRARY_FLAGS = (*_COMMON_FLAGS, "-O3", "-fno-semantic-interposition", "-Wl,--no-as-needed")
     _MISSING = "the emulator needs g++ (version 11 or later) on the PATH"
 
     def _version(self) -> str:
         return _run(["g++", "--version"], self._MISSING)
 
     def compile(self, source: str, arch: str) -> bytes:
+        return self._shared_object(source, *self.flags)
+
+    def build_library(self) -> bytes:
+        """The part of the emulator that all kernels share, from the disk cache if it is there."""
+        folder = TEMPLATES / "cuda" / "emulator"
+        texts = [path.read_text("utf-8") for path in sorted(folder.iterdir())]
+        return cached(
+            [self.name, self.version, *self._LIBRARY_FLAGS, *texts],
+            lambda: self._shared_object('#include "library.h"', *self._LIBRARY_FLAGS, "-iquote", str(folder)),
+        )
+
+    def _shared_object(self, source: str, *flags: str) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
-            library = Path(folder, "kernel.so")
-            _run(["g++", *self.flags, "-x", "c++", "-", "-o", str(library)], self._MISSING, source)
-            return library.read_bytes()
+            output = Path(folder, "output.so")
+            _run(["g++", "-x", "c++", "-", "-o", str(output), *flags], self._MISSING, source)
+            return output.read_bytes()
 
 
 _PYCUDA = PyCuda()

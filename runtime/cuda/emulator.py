@@ -5,6 +5,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from ctypes import Structure, c_char, c_int, c_void_p
+from functools import cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -21,16 +22,16 @@ from qgen.runtime.device import Buffer
 
 _GUARD_BYTES = 1024
 _POISON = 0xFF  # a NaN in every float type
-_STACK_BYTES = 64 << 10
 _MULTIPROCESSORS = 2  # so that small shapes give a thread block several strips
+_RUNNING = threading.Lock()  # all emulators share one library, which runs one launch at a time
 
 
 class _Launch(Structure):
-    """Mirrors the struct in templates/cuda/emulator/fibers.h."""
+    """Mirrors the struct in templates/cuda/emulator/memory.h."""
 
     _fields_ = (
-        *((name, c_void_p) for name in ("arguments", "stacks", "shared", "buffers")),
-        *((name, c_int) for name in ("buffer_count", "stack_bytes", "grid", "threads", "shared_bytes")),
+        *((name, c_void_p) for name in ("kernel", "arguments", "shared", "buffers")),
+        *((name, c_int) for name in ("buffer_count", "grid", "threads", "shared_bytes")),
         ("fault", c_char * 256),
     )
 
@@ -38,6 +39,26 @@ class _Launch(Structure):
 def _aligned(size: int) -> Array:
     memory = np.empty(size + _GUARD_BYTES, np.uint8)
     return memory[-memory.ctypes.data % _GUARD_BYTES :][:size]
+
+
+def _bounds(buffers: list[Buffer], awaited: list[int]) -> Array:
+    """The buffers as templates/cuda/emulator/memory.h takes them: each one's begin, its end, and if it is awaited."""
+    ends = np.array(sorted((buffer.pointer, buffer.pointer + buffer.size) for buffer in buffers), np.int64)
+    ends, addresses = ends.reshape(-1, 2), np.array(awaited, np.int64)
+    return np.column_stack([ends, ((ends[:, :1] <= addresses) & (addresses < ends[:, 1:])).any(axis=1)])
+
+
+def _loaded(binary: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "emulated.so")
+        path.write_bytes(binary)
+        return ctypes.CDLL(str(path), mode)
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    """The part of the emulator that all kernels share. They can be loaded only after it. Callers hold `_RUNNING`."""
+    return _loaded(HostCompiler().build_library(), ctypes.RTLD_GLOBAL)
 
 
 class Emulator(CudaBackend):
@@ -54,9 +75,7 @@ class Emulator(CudaBackend):
         super().__init__("emulator", gpu, HostCompiler())
         self._memory: WeakKeyDictionary[Buffer, Array] = WeakKeyDictionary()
         self._lent: dict[int, Buffer] = {}
-        self._stacks = _aligned(1024 * _STACK_BYTES)
         self._shared = _aligned(like.shared_bytes + _GUARD_BYTES)
-        self._running = threading.Lock()
 
     def __exit__(self, *_: object) -> None:
         pass
@@ -65,7 +84,7 @@ class Emulator(CudaBackend):
         memory = _aligned(size + 2 * _GUARD_BYTES)
         memory.fill(_POISON)
         buffer = Buffer(memory.ctypes.data + _GUARD_BYTES, size)
-        with self._running:
+        with _RUNNING:
             self._memory[buffer] = memory
         return buffer
 
@@ -109,10 +128,9 @@ class Emulator(CudaBackend):
         return self.synchronize
 
     def _load(self, binary: bytes, name: str) -> Any:
-        with tempfile.TemporaryDirectory() as folder:
-            library = Path(folder, f"{name}.so")
-            library.write_bytes(binary)
-            return ctypes.CDLL(str(library))[name]
+        with _RUNNING:
+            _library()
+        return ctypes.cast(_loaded(binary)[name], c_void_p)
 
     def launch(self, bound: Bound, arguments: Any, stream: int) -> None:
         for function, launch in bound:
@@ -122,20 +140,13 @@ class Emulator(CudaBackend):
         shared_bytes = launch.shared_bytes + launch.idle_bytes
         if shared_bytes > self.gpu.shared_bytes or not 0 < launch.threads <= launch.kernel.threads:
             raise Error(f"no {self.gpu.arch} GPU could launch {launch}")
-        with self._running:
-            live = dict(self._memory)
-            structs = arguments[launch.segment :] if isinstance(arguments, ctypes.Array) else [arguments]
-            awaited = [address for struct in structs for address in launch.kernel.argument.awaited(struct)]
-            ends = [(buffer.pointer, buffer.pointer + buffer.size) for buffer in live]
-            bounds = np.array(
-                [(begin, end, any(begin <= at < end for at in awaited)) for begin, end in ends], np.uint64
-            )
-            pointers = (ctypes.addressof(structs[0]), *(a.ctypes.data for a in (self._stacks, self._shared, bounds)))
-            request = _Launch(*pointers, len(live), _STACK_BYTES, launch.grid, launch.threads, launch.shared_bytes)
-            function(ctypes.byref(request))
-            guards = [guard for memory in live.values() for guard in (memory[:_GUARD_BYTES], memory[-_GUARD_BYTES:])]
-            stray_write = (np.concatenate(guards) != _POISON).any()
-            for guard in guards if stray_write else ():
-                guard.fill(_POISON)
-        if request.fault or stray_write:
-            raise Error(f"{launch.kernel.name}: {request.fault.decode() or 'a write outside a buffer'}")
+        structs = arguments[launch.segment :] if isinstance(arguments, ctypes.Array) else [arguments]
+        awaited = [address for struct in structs for address in launch.kernel.argument.awaited(struct)]
+        with _RUNNING:
+            live = list(self._memory)
+            bounds = _bounds(live, awaited)
+            pointers = (function, ctypes.addressof(structs[0]), self._shared.ctypes.data, bounds.ctypes.data)
+            request = _Launch(*pointers, len(live), launch.grid, launch.threads, launch.shared_bytes)
+            _library().qgen_run_grid(ctypes.byref(request))
+        if request.fault:
+            raise Error(f"{launch.kernel.name}: {request.fault.decode()}")

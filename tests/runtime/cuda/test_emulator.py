@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from support import matrix
+from support import assert_close, matrix
 
 import qgen
 from qgen.codegen.cases import gaussian_tokens
@@ -12,6 +12,16 @@ from qgen.runtime.cuda.emulator import Emulator
 from qgen.runtime.cuda.plan.rules import plan_for
 
 WAIT = "    wait_for_inputs();\n"
+
+
+def assert_is_noticed(tokens, line, instead, cause, monkeypatch):
+    """A kernel with a changed line fails, and the next launch is none the worse."""
+    source, x = compilers.whole_source, gaussian_tokens(tokens, 512)
+    with monkeypatch.context() as patch, pytest.raises(qgen.Error, match=cause):
+        patch.setattr(compilers, "whole_source", lambda *given, **more: source(*given, **more).replace(line, instead))
+        qgen.matmul(x, matrix("Q4_0", 64, 512, Emulator("sm_90a"))[0])
+    weights, values = matrix("Q4_0", 64, 512, "emulator")
+    assert_close(qgen.matmul(x, weights), x @ values.T)
 
 
 @pytest.mark.parametrize(
@@ -25,11 +35,23 @@ WAIT = "    wait_for_inputs();\n"
     ids=["no wait", "one warp waits", "an early write", "an early bulk copy"],
 )
 def test_a_kernel_that_does_not_wait_for_its_inputs(tokens, line, instead, cause, monkeypatch):
-    source = compilers.whole_source
-    monkeypatch.setattr(compilers, "whole_source", lambda *given, **more: source(*given, **more).replace(line, instead))
-    weights, _ = matrix("Q4_0", 64, 512, Emulator("sm_90a"))
-    with pytest.raises(qgen.Error, match=cause):
-        qgen.matmul(gaussian_tokens(tokens, 512), weights)
+    assert_is_noticed(tokens, line, instead, cause, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("statement", "cause"),
+    [
+        ("load1(p.y - 1);", "a read outside every buffer"),
+        ("load1(p.y + 256);", "a read outside every buffer"),
+        ("load4(p.y + 2);", "a misaligned read"),
+        ("p.y[-1] = 0;", "a write outside a buffer"),
+        ("p.y[256] = 0;", "a write outside a buffer"),
+        ("if (threadIdx.x == 7) sync_threads();", "went different ways"),
+    ],
+)
+def test_a_stray_access_or_lane(statement, cause, monkeypatch):
+    """The result has 256 bytes."""
+    assert_is_noticed(1, "columns.start(p,", f"{statement} columns.start(p,", cause, monkeypatch)
 
 
 def test_idle_shared_memory_hides_no_overrun(monkeypatch):
