@@ -251,7 +251,7 @@ def test_llama_cpp_runs_the_result_at_least_as_well_as_its_own(run):
     source = real_model("distilbert/distilgpt2")
     Path("text.txt").write_text(english(5200))
     reading = ("-f", "text.txt", "-c", "256", "-t", "1")
-    llama_cpp("llama-imatrix", "-m", source, *reading, "-o", "i.gguf")
+    llama_cpp("llama-imatrix", "-m", source, *reading, "--no-ppl", "-o", "i.gguf")
     llama_cpp("llama-perplexity", "-m", source, *reading, "--kl-divergence-base", "base.kld")
     llama_cpp("llama-quantize", "--imatrix", "i.gguf", source, "theirs.gguf", "IQ4_XS")
     run("quantize", source, "ours.gguf", "--format", "IQ4_XS", "--imatrix", "i.gguf")

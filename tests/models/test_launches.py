@@ -41,7 +41,9 @@ def files(tmp_path_factory):
     )
     paths = {name: folder / f"{name}.gguf" for name in ("llama", "qwen3_moe", "gpt2", "unfit")}
     for name, path in paths.items():
-        assert main(["quantize", str(folder / f"{name}-f32.gguf"), str(path), "--format", "Q8_0"]) == 0
+        assert (
+            main(["quantize", str(folder / f"{name}-f32.gguf"), str(path), "--format", "Q8_0", "--threads", "1"]) == 0
+        )
     return paths
 
 

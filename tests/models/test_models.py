@@ -1,3 +1,6 @@
+from functools import cache
+
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -32,7 +35,7 @@ def divergence(model, reference, ids=IDS):
 
 
 def quantized(folder, *options):
-    assert main(["quantize", str(folder / "f32.gguf"), str(folder / "q.gguf"), *options]) == 0
+    assert main(["quantize", str(folder / "f32.gguf"), str(folder / "q.gguf"), "--threads", "1", *options]) == 0
     return folder / "q.gguf"
 
 
@@ -49,7 +52,8 @@ def test_each_architecture(arch, changes, tmp_path, place):
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
-def test_a_real_model_agrees_with_transformers_own_loader(name):
+def test_a_real_model_agrees_with_transformers_own_loader(name, monkeypatch):
+    monkeypatch.setattr(gguf, "GGUFReader", cache(gguf.GGUFReader))  # transformers reads the vocabulary again and again
     path = real_model(name, "Q4_K_M")
     reference = transformers.AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
     ids = load_tokenizer(path)(english(300), return_tensors="pt").input_ids

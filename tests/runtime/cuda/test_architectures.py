@@ -1,20 +1,28 @@
 import subprocess
 import sys
-from itertools import product
+from itertools import cycle, product
 
 import pytest
-from support import every_format, unlike_formats
+from support import UNLIKE, every_format, unlike_formats
 
+import qgen
 from qgen.codegen.targets.cuda import kernels, step_kernels
 from qgen.runtime.cuda.compilers import cuda_compiler
 from qgen.runtime.cuda.gpus import REGISTERS, TYPICAL
 from qgen.runtime.cuda.plan.rules import plan_for
 from qgen.runtime.problem import Problem
 
+# The architectures of a family get the same source, and mostly the same plans. So the formats take turns among them.
+FAMILIES = [["sm_75"], ["sm_80", "sm_86", "sm_89"], ["sm_90a"], ["sm_100", "sm_120"]]
 
-@pytest.mark.parametrize("gpu", TYPICAL.values(), ids=TYPICAL)
-@unlike_formats
-def test_each_strategy_compiles_for_each_architecture(fmt, gpu):
+
+def test_each_architecture_is_in_a_family():
+    assert [arch for family in FAMILIES for arch in family] == list(TYPICAL)
+
+
+@pytest.mark.parametrize(("name", "arch"), [pair for family in FAMILIES for pair in zip(UNLIKE, cycle(family))])
+def test_each_strategy_compiles_for_each_family(name, arch):
+    fmt, gpu = qgen.load_format(name), TYPICAL[arch]
     plans = [plan_for(gpu, Problem(fmt, 4096, 4096, tokens)) for tokens in (1, 8, 24)]
     for kernel in {launch.kernel for plan in plans for launch in plan.launches}:
         assert cuda_compiler("nvrtc").build(kernel, gpu.arch).startswith(b"\x7fELF")
