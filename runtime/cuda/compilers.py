@@ -123,7 +123,7 @@ class HostCompiler(Compiler):
         *("-std=c++17", "-w", "-pipe", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions"),
         *("-fno-strict-aliasing", "-ffp-contract=off"),
     )
-    # A kernel spends most of its time in the emulator's library, so optimizing it would cost more time than it saves.
+    # Optimizing a kernel would cost more time than it saves, since the slow instructions are in the emulator's library.
     # It is linked to nothing, and finds that library and the C libraries when it is loaded.
     flags = (*_COMMON_FLAGS, "-O0", "-nostdlib", "-lgcc")
     _LIBRARY_FLAGS = (*_COMMON_FLAGS, "-O3", "-fno-semantic-interposition", "-Wl,--no-as-needed")

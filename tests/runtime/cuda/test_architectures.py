@@ -28,8 +28,8 @@ def test_each_strategy_compiles_for_each_family(name, arch):
         assert cuda_compiler("nvrtc").build(kernel, gpu.arch).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("arch", TYPICAL)
-def test_the_other_kernels_compile_for_each_architecture(arch):
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90a", "sm_100", "sm_120"])  # sm_100 has clusters
+def test_the_other_kernels_compile_for_each_family(arch):
     fmt = unlike_formats.args[1][0]
     others = [kernel for kernel in (vars(kernels) | vars(step_kernels)).values() if isinstance(kernel, kernels.Kernel)]
     folded = kernels.mmvq(fmt, tokens=4, strips=1, bulk=False, depth=2, registers=112)
