@@ -171,7 +171,8 @@ class Torch(Kind):
         return array
 
     def current_stream(self, device: Device) -> int:
-        stream: int = self.torch._C._cuda_getCurrentRawStream(self._ordinal(device))
+        ordinal = self._ordinal(device)  # first, since a torch without CUDA lacks the function
+        stream: int = self.torch._C._cuda_getCurrentRawStream(ordinal)
         return stream
 
     def take_scratch(self, device: Device, size: int, stream: int) -> tuple[int, object]:

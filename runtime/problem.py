@@ -53,7 +53,7 @@ class Problem(NamedTuple):
     @property
     def strips(self) -> int:
         """The runs of 16 rows, in all segments."""
-        return sum(segment.strips for segment in self.segments)
+        return divide_up(self.rows, TILE_ROWS) + sum(segment.strips for segment in self.beside)
 
     @property
     def all_strips(self) -> int:

@@ -14,6 +14,7 @@ collect_ignore = [] if find_spec("torch") and find_spec("transformers") else ["c
 
 def pytest_configure(config):
     """Kernels are kept between runs, but apart from the user's."""
+    os.environ.setdefault("GALLIVM_PERF", "nopt")  # lavapipe then compiles faster
     os.environ.setdefault("QGEN_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
 
 
@@ -41,14 +42,29 @@ def _devices(*names):
     return [pytest.param(name, marks=[pytest.mark.gpu] * name.startswith("cuda")) for name in names]
 
 
-@pytest.fixture(params=_devices("emulator", "cuda"))
+_DEVICES = {  # those of CUDA, and those of Vulkan
+    "device": (("emulator", "cuda"), ("vulkan:0",)),
+    "any_device": (("emulator", "emulator/sm_75", "cuda", "cuda/sm_75", "cuda/sm_80"), ("vulkan:0", "vulkan:0/dots")),
+}
+
+
+def pytest_generate_tests(metafunc):
+    """A test gets CUDA's devices, and with the mark `every_back_end` Vulkan's too, unless it names its own."""
+    named = {mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")}
+    for fixture in _DEVICES.keys() & set(metafunc.fixturenames) - named:
+        cuda, vulkan = _DEVICES[fixture]
+        names = cuda + vulkan * bool(metafunc.definition.get_closest_marker("every_back_end"))
+        metafunc.parametrize(fixture, _devices(*names), indirect=True)
+
+
+@pytest.fixture
 def device(request):
     return open_or_skip(*request.param.split("/"))
 
 
-@pytest.fixture(params=_devices("emulator", "emulator/sm_75", "cuda", "cuda/sm_75", "cuda/sm_80"))
+@pytest.fixture
 def any_device(request):
-    """With the older architectures' kernels too."""
+    """With the lesser architectures' kernels too."""
     return open_or_skip(*request.param.split("/"))
 
 

@@ -1,5 +1,6 @@
 """What several test files need."""
 
+import os
 import re
 from pathlib import Path
 
@@ -19,6 +20,7 @@ every_format = pytest.mark.parametrize("fmt", [*map(qgen.load_format, qgen.forma
 # One for each decode strategy. Between them they have groups of 16 and 32, offsets, signs and row headers.
 UNLIKE = ("Q4_K", "Q2_K", "Q8_0", "IQ4_KS", "IQ2_XS", "IQ3_S", "IQ2_KT")
 unlike_formats = pytest.mark.parametrize("fmt", [*map(qgen.load_format, UNLIKE)], ids=UNLIKE)
+UNLIKE_ON_VULKAN = (*UNLIKE, "IQ1_S", "IQ2_K", "IQ2_KL", "IQ5_K")
 
 MY3 = """\
 # An example.
@@ -65,8 +67,26 @@ def assert_same_bits(result, expected):
     np.testing.assert_array_equal(result.view(f"u{result.itemsize}"), expected.view(f"u{result.itemsize}"))
 
 
+def vulkan_or_skip(arch=None):
+    """The first Vulkan device, which in CI is lavapipe. Where a driver is named, it must work."""
+    try:
+        open_device("vulkan:0")
+    except qgen.Error as error:
+        if "VK_DRIVER_FILES" in os.environ:
+            raise
+        pytest.skip(str(error))
+    return open_device("vulkan:0", arch)
+
+
+def is_lavapipe(device):
+    """It takes a second to compile each shader, so it gets fewer of the formats that are alike."""
+    return device.is_emulated and device.name.startswith("vulkan")
+
+
 def open_or_skip(name, arch=None):
     """Another architecture's code needs a newer GPU, and as PTX a driver that is as new as the compiler."""
+    if name.startswith("vulkan"):
+        return vulkan_or_skip(arch)
     try:
         device = open_device(name, arch)
         device.load_kernels([GATHER])

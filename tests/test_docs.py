@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 from models import english, tiny_model
-from support import ROOT, format_from
+from support import ROOT, format_from, vulkan_or_skip
 
 import qgen
 from qgen.cli import main, parser
 from qgen.cli.show import built_in_by_size, format_row
-from qgen.runtime.cuda.plan.table import read_table
+from qgen.runtime.cuda.plan.table import TABLES
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS_A_GPU = ("bench", "tune")
@@ -37,6 +37,9 @@ def models(tmp_path_factory):
 def test_examples(page, on_gpu, models, tmp_path, monkeypatch):
     shutil.copytree(models, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("qgen.convert.slabs.CORES", 1)  # starting the workers would take most of the time
+    if page.name == "vulkan.md":
+        vulkan_or_skip()
     names = {}
     for kind, text in blocks(page):
         if kind == "quant":
@@ -44,7 +47,7 @@ def test_examples(page, on_gpu, models, tmp_path, monkeypatch):
             assert format_from(text, tmp_path, f"{name.lower()}.quant").name == name
         elif kind == "toml":
             Path("table.toml").write_text(text)
-            assert read_table(Path("table.toml"))
+            assert TABLES.read(Path("table.toml"))
         elif kind == "python":
             stand_in = '"cpu"' if "qgen.torch" in text else '"emulator"'
             exec(text if on_gpu else text.replace('"cuda"', stand_in), names)

@@ -13,7 +13,7 @@ import os, signal, sys
 for module, names in ((os, "sched_getaffinity fork"), (signal, "SIGHUP SIGKILL SIGPIPE")):
     for name in names.split():
         delattr(module, name)
-sys.modules.update(dict.fromkeys(["fcntl", "resource", "cuda", "pycuda", "cupy", "torch", "numba"]))
+sys.modules.update(dict.fromkeys("fcntl resource cuda pycuda cupy torch numba vulkan slangpy".split()))
 import qgen.cli
 qgen.cli.main(["--help"])
 """
@@ -31,9 +31,12 @@ def test_imports_run_one_way(rank):
     assert {name.split(".")[1] for name in used} == set(LAYERS[: rank + 1])
 
 
-def test_only_the_cuda_folders_and_the_choice_of_a_device_know_of_cuda():
-    paths = [path for layer in LAYERS for path in (ROOT / layer).rglob("*.py") if "cuda" not in path.parts[-3:]]
-    assert [path.name for path in paths if any("cuda" in name.split(".") for name in imports(path))] == ["devices.py"]
+@pytest.mark.parametrize(("back_end", "others"), [("cuda", {"gpu.py"}), ("vulkan", set())])
+def test_only_its_folders_and_the_choice_of_a_device_know_of_a_back_end(back_end, others):
+    """The quantizer's gpu.py goes through Numba, and not through a back end."""
+    paths = [path for layer in LAYERS for path in (ROOT / layer).rglob("*.py") if back_end not in path.parts[-3:]]
+    found = {path.name for path in paths if any(back_end in name.split(".") for name in imports(path))}
+    assert found == {"devices.py", *others}
 
 
 def test_the_package_and_its_help_need_neither_cuda_nor_linux():

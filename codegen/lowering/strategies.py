@@ -193,7 +193,7 @@ def as_words(data: Array) -> Array:
 
 def _bytes_of(spec: Spec) -> Array:
     """The levels times the widest multiplier, as int8 [variants, codes, width]."""
-    return (spec.codebook.levels.astype(int) * _widest_multiplier(spec)).astype(np.int8)
+    return np.asarray(spec.codebook.levels.astype(int) * _widest_multiplier(spec), np.int8)
 
 
 def _copied_table(spec: Spec, tile: TileBuilder, room: int, entries: Array) -> Table:

@@ -16,7 +16,7 @@ _COMMANDS = (build, check, show, bench, tune, quantize, compare, run)
 
 
 def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser("qgen", description="CUDA kernels for quantized weights, generated from short specs.")
+    top = argparse.ArgumentParser("qgen", description="GPU kernels for quantized weights, generated from short specs.")
     top.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = top.add_subparsers(required=True, metavar="COMMAND")
     for module in _COMMANDS:

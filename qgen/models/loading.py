@@ -57,6 +57,8 @@ def checked_device(name: Any) -> torch.device:
         device = torch.device(name)
     except (RuntimeError, TypeError):
         raise Error(f'unknown device {name!r}; there are "cpu", "cuda" and "cuda:N"') from None
+    if device.type == "vulkan":
+        raise Error('models run on "cuda" or "cpu"; Vulkan has single products, on NumPy arrays')
     if device.type == "cuda" and not torch.cuda.is_available():
         raise Error('torch finds no CUDA GPU; the device "cpu" works without one, slowly')
     if device.type == "cuda":

@@ -4,6 +4,7 @@ import math
 import statistics
 import threading
 import time
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -32,6 +33,7 @@ from qgen.runtime.tuning.search import Tuner
 from qgen.runtime.vulkan import compiler, fragments
 from qgen.runtime.vulkan.adapters import MATRIX_EXTENSION, Adapter
 from qgen.runtime.vulkan.commands import Commands
+from qgen.runtime.vulkan.gpus import Gpu
 from qgen.runtime.vulkan.memory import Memory
 from qgen.runtime.vulkan.pipelines import Pipelines
 from qgen.runtime.vulkan.plan.dispatches import Dispatch, look_up_plan
@@ -59,7 +61,7 @@ class VulkanDevice(Device):
         self._loaded: dict[Shader, Any] = {}
         self._tables: dict[Spec, Buffer] = {}
         self._timed_at = -math.inf
-        self.gpu = replace(adapter.gpu, fragments=self._fragments()).limited_to(arch)
+        self.gpu = self._with_matrices_tried(adapter.gpu).limited_to(arch)
 
     def __repr__(self) -> str:
         return f"{self.name} ({self.gpu.name})"
@@ -72,22 +74,23 @@ class VulkanDevice(Device):
         code = f"the shaders for {self.gpu.arch} and subgroups of {self.gpu.subgroup}"
         return f"{self}, driver {self._adapter.driver}, with {code} compiled by {compiler.compiler_name()}"
 
-    def _fragments(self) -> fragments.Fragments | None:
-        gpu, shape = self._adapter.gpu, fragments.SHAPE
-        if (gpu.matrix, gpu.subgroup) != (shape, fragments.SUBGROUP):
-            return None
-        return fragments.Fragments.of(self.matrix_elements())
-
-    def matrix_elements(self) -> Array:
-        """The place in a cooperative matrix A, counted along its rows, of each [element, thread]."""
-        shape, subgroup = self._adapter.gpu.matrix, self._adapter.gpu.subgroup
-        assert shape
-        places = np.full((shape.m * shape.k, subgroup), -1, np.float32)
-        matrix, found = self.to_device(np.arange(len(places), dtype=np.float16)), self.to_device(places)
-        self._run(Dispatch(shaders.fragments(shape, subgroup), 1), SPAN(begin=matrix.pointer, sink=found.pointer))
+    def _with_matrices_tried(self, gpu: Gpu) -> Gpu:
+        """Loads a cooperative matrix, to learn which threads hold its elements."""
+        if not gpu.matrix:
+            return gpu
+        count = gpu.matrix.m * gpu.matrix.k
+        places = np.full((count, gpu.subgroup), -1, np.float32)
+        matrix, found = self.to_device(np.arange(count, dtype=np.float16)), self.to_device(places)
+        shader = shaders.fragments(gpu.matrix, gpu.subgroup)
+        self._run(Dispatch(shader, 1), SPAN(begin=matrix.pointer, sink=found.pointer))
         self.download(found.pointer, places)
-        held: Array = places[places[:, 0] >= 0]
-        return held
+        places = places[places[:, 0] >= 0]
+        if not np.array_equal(np.unique(places), np.arange(count)):
+            cause = f"the driver of {gpu.name} loads cooperative matrices wrongly"
+            warnings.warn(f"{cause}, so many tokens are multiplied on dot products, which is slower", stacklevel=1)
+            return replace(gpu, matrix=None)
+        is_like_a_tile = (gpu.matrix, gpu.subgroup) == (fragments.SHAPE, fragments.SUBGROUP)
+        return replace(gpu, fragments=fragments.Fragments.of(places)) if is_like_a_tile else gpu
 
     # ---- Memory
 
@@ -187,7 +190,9 @@ class VulkanDevice(Device):
             return 0
         with self._lock:
             if spec not in self._tables:
-                self._tables[spec] = self.to_device(np.frombuffer(tables, np.uint8))
+                buffer = self.to_device(np.frombuffer(tables, np.uint8))
+                self.synchronize()  # an interrupt could otherwise drop the copy
+                self._tables[spec] = buffer
             return self._tables[spec].pointer
 
     def _load(self, wanted: Iterable[Shader]) -> None:
@@ -242,10 +247,12 @@ def _logical_device(adapter: Adapter) -> tuple[Any, int]:
     flags = [family.queueFlags for family in vk.vkGetPhysicalDeviceQueueFamilyProperties(adapter.handle)]
     computing = [index for index, own in enumerate(flags) if own & vk.VK_QUEUE_COMPUTE_BIT]
     family = min(computing, key=lambda index: flags[index] & vk.VK_QUEUE_GRAPHICS_BIT)
+    # A struct that is copied into another does not keep what it points to alive, so each needs a name.
     features = adapter.enabled_features()
+    queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=family, queueCount=1, pQueuePriorities=[1.0])
     request = vk.VkDeviceCreateInfo(
         pNext=features[0],
-        pQueueCreateInfos=[vk.VkDeviceQueueCreateInfo(queueFamilyIndex=family, queueCount=1, pQueuePriorities=[1.0])],
+        pQueueCreateInfos=[queue],
         ppEnabledExtensionNames=[MATRIX_EXTENSION] if adapter.gpu.matrix else None,
     )
     try:

@@ -9,7 +9,7 @@ from support import MY3, shared
 import qgen
 from qgen.cli.bench import _plot, _print
 from qgen.cli.timings import Case, Timing, read_peers, write_timings
-from qgen.runtime.cuda.plan.table import read_table, table_path
+from qgen.runtime.cuda.plan.table import TABLES, table_path
 from qgen.runtime.devices import open_device
 from qgen.runtime.verify import checks
 
@@ -178,4 +178,4 @@ def test_bench(run, tmp_path):
 def test_tune_adds_to_the_gpus_table(run):
     for shape in ("512x1024", "256x512"):
         assert "Written to" in run("tune", "Q4_0", "--shape", shape)
-    assert set(read_table(table_path(open_device("cuda").gpu))) == {("Q4_0", 512, 1024), ("Q4_0", 256, 512)}
+    assert set(TABLES.read(table_path(open_device("cuda").gpu))) == {("Q4_0", 512, 1024), ("Q4_0", 256, 512)}

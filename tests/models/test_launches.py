@@ -13,15 +13,15 @@ from qgen.models.generation import places, timing
 from qgen.models.launches import launches_of, model_kernels
 from qgen.runtime.cuda import compilers
 from qgen.runtime.cuda.gpus import typical_gpu
-from qgen.runtime.cuda.plan import tune as tuning
 from qgen.runtime.cuda.plan.rules import plan_by_rule, plan_for
-from qgen.runtime.cuda.plan.storing import store
-from qgen.runtime.cuda.plan.table import HOPPER_TABLE, read_table, section_of, table_path, tuned_variants, write_table
+from qgen.runtime.cuda.plan.table import HOPPER_TABLE, TABLES, store, table_path, tuned_variants
 from qgen.runtime.cuda.plan.variants import HopperMmq, Mmvq
 from qgen.runtime.cuda.step import batch
 from qgen.runtime.cuda.step import tuning as chain_tuning
 from qgen.runtime.devices import open_device
 from qgen.runtime.problem import Problem
+from qgen.runtime.tuning.search import Result
+from qgen.runtime.tuning.tables import section_of
 from qgen.runtime.verify import bench, gated
 from qgen.runtime.verify.checks import Mismatch
 
@@ -121,7 +121,7 @@ def test_a_model_that_qgen_cannot_load_is_its_matrices(files):
 
 def test_a_result_replaces_older_and_shipped_entries_for_its_tokens_alone():
     (name, rows, columns), entries = next(
-        item for item in read_table(HOPPER_TABLE).items() if len(item[1]) > 1 and "-" not in item[0][0]
+        item for item in TABLES.read(HOPPER_TABLE).items() if len(item[1]) > 1 and "-" not in item[0][0]
     )
     problem, (dropped, *others) = Problem(qgen.load_format(name), rows, columns, tokens=1), entries
 
@@ -131,7 +131,7 @@ def test_a_result_replaces_older_and_shipped_entries_for_its_tokens_alone():
     store(H100, problem, dropped, None)
     assert variants(*dropped) == [[]] * len(dropped)
     assert variants(*(span[0] for span in others)) == [[entries[span]] for span in others]
-    write_table(table_path(H100), H100, {section_of(problem): {range(1, 31): ODD}})
+    TABLES.write(table_path(H100), H100.name, {section_of(problem): {range(1, 31): ODD}})
     store(H100, problem, range(3, 5), None)
     store(H100, problem, range(13, 25), mmq := HopperMmq(tokens=32, columns=256, splits=1))
     assert variants(2, 3, 4, 5, 16, 17, 24, 25) == [[ODD], [], [], [ODD], [], [mmq], [mmq], [ODD]]
@@ -147,18 +147,18 @@ def test_tune_stores_a_models_launches_as_it_goes(files, loaded, device, run, mo
         yield range(1, 2)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(tune, "open_cuda_backend", lambda *_: device)
+    monkeypatch.setattr(tune, "open_device", lambda *_: device)
     monkeypatch.setattr(device, "is_emulated", False)
     monkeypatch.setattr(device, "compile", lambda plans: None)
     monkeypatch.setattr(tune, "SPANS", spans())
     monkeypatch.setattr(chain_tuning, "_DEPTH", 3)
     monkeypatch.setattr(chain_tuning, "candidates", two_candidates)
-    monkeypatch.setattr(chain_tuning, "best_of", lambda *_: tuning.Result(ODD, 0.1))
+    monkeypatch.setattr(chain_tuning, "best_of", lambda *_: Result(ODD, 0.1))
     run("tune", files["llama"], status=130)
     sections = [("Q8_0-Q8_0-Q8_0-norm", 512, 128), ("Q8_0-residual", 128, 256), ("Q8_0-gated-norm", 512, 128)]
     expected = {section: {range(1, 2): ODD} for section in [*sections, ("Q8_0-residual", 128, 512)]}
     expected["Q8_0", 300, 128] = {range(1, 3): ODD}  # the output layer takes a token as two
-    assert read_table(table_path(device.gpu)) == expected
+    assert TABLES.read(table_path(device.gpu)) == expected
 
 
 def test_a_gated_product_is_checked_while_it_is_timed(device, monkeypatch):
@@ -181,7 +181,7 @@ def test_a_gated_product_is_checked_while_it_is_timed(device, monkeypatch):
 )
 def test_tune_on_a_gpu(name, section, files, run):
     assert f" {section} " in run("tune", files[name])
-    assert section in {found for found, _, _ in read_table(table_path(open_device("cuda").gpu))}
+    assert section in {found for found, _, _ in TABLES.read(table_path(open_device("cuda").gpu))}
 
 
 def test_bench_generate_prints_the_rates_and_how_the_model_ran(files, run, place, monkeypatch):

@@ -6,6 +6,8 @@ import qgen
 from qgen.codegen.cases import expert_ids, gaussian_tokens
 from qgen.runtime import operations
 
+pytestmark = pytest.mark.every_back_end
+
 EACH_KERNEL = (1, 7, 60)  # tokens, with 2 of 4 experts each
 
 
@@ -57,8 +59,11 @@ def test_more_experts_than_a_warp_has_lanes(any_device):
     assert_close(qgen.matmul_experts(x, weights, ids), exact(x, values, ids))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("any_device", ["cuda", "cuda/sm_75", "cuda/sm_80"], indirect=True)
+@pytest.mark.parametrize(
+    "any_device",
+    ["vulkan:0", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda/sm_75", "cuda/sm_80"))],
+    indirect=True,
+)
 def test_more_slots_than_a_grid_dimension_holds(any_device):
     weights, values = matrix("Q4_0", 32, 256, any_device, experts=8)
     x, ids = gaussian_tokens(8192, 256)[:, None], np.random.default_rng(0).random((8192, 8)).argsort()

@@ -9,6 +9,8 @@ import qgen
 from qgen.codegen.cases import expert_ids, gaussian_tokens
 from qgen.runtime import operations
 
+pytestmark = pytest.mark.every_back_end
+
 ACTIVATIONS = {
     "silu": lambda v: v / (1 + np.exp(-v)),
     "gelu": lambda v: v * (1 + np.vectorize(math.erf)(v / 2**0.5)) / 2,
@@ -72,7 +74,7 @@ def test_a_norm_first(tokens, columns, any_device):
 
 def test_a_normed_token_has_the_same_bits_in_any_small_batch(any_device):
     weights = [matrix(name, 40, 5120, any_device)[0] for name in ("Q4_K", "Q6_K")]
-    x, gains = gaussian_tokens(16, 5120), gains_for(5120)
+    x, gains = gaussian_tokens(any_device.small_batch, 5120), gains_for(5120)
     together = qgen.matmul(x, weights, norm=gains)
     for tokens in (1, 2, 3, 8):
         assert_same_bits(qgen.matmul(x[-tokens:], weights, norm=gains), together[-tokens:])

@@ -5,6 +5,8 @@ from support import assert_close, assert_same_bits, matrix
 import qgen
 from qgen.codegen.cases import expert_ids, gaussian_tokens
 
+pytestmark = pytest.mark.every_back_end
+
 
 def sizes(device):
     """Rows, columns and batches."""

@@ -7,12 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_close, assert_same_bits, every_format, matrix, unlike_formats
+from support import UNLIKE_ON_VULKAN, assert_close, assert_same_bits, every_format, is_lavapipe, matrix, unlike_formats
 
 import qgen
 from qgen.codegen import cases
 from qgen.codegen.cases import gaussian_tokens
 from qgen.runtime.verify.bench import synthetic_weights
+
+pytestmark = pytest.mark.every_back_end
 
 EACH_KERNEL = (1, 2, 4, 8, 16, 27)
 ONE = np.float16(1).view(np.uint16)
@@ -70,11 +72,13 @@ def check_extreme_inputs(fmt, device):
 
 @every_format
 def test_tiny_huge_zero_and_broken_tokens_beside_ordinary_ones(fmt, device):
+    if is_lavapipe(device) and fmt.name not in UNLIKE_ON_VULKAN:
+        pytest.skip("lavapipe runs one format of each kind")
     check_extreme_inputs(fmt, device)
 
 
 @pytest.mark.parametrize(
-    "any_device", ["emulator/sm_75", pytest.param("cuda/sm_75", marks=pytest.mark.gpu)], indirect=True
+    "any_device", ["emulator/sm_75", "vulkan:0/dots", pytest.param("cuda/sm_75", marks=pytest.mark.gpu)], indirect=True
 )
 @unlike_formats
 def test_the_same_in_the_portable_kernels(fmt, any_device):
@@ -107,7 +111,7 @@ def test_a_vocabularys_rows(any_device):
     [("Q8_0", 262144, 8448, (1, 8, 40)), ("Q4_0", 130, 512, (65536, 70001)), ("Q4_K", 300, 53248, (1, 2, 8, 100))],
     ids=["over 2^31 bytes", "many tokens", "long rows"],
 )
-@pytest.mark.parametrize("any_device", ["cuda", "cuda/sm_80"], indirect=True)
+@pytest.mark.parametrize("any_device", ["cuda", "cuda/sm_80", "vulkan:0", "vulkan:0/dots"], indirect=True)
 def test_large_shapes(name, rows, columns, counts, any_device):
     fmt = qgen.load_format(name)
     packed = synthetic_weights(fmt, rows, columns)
@@ -123,18 +127,18 @@ def test_a_token_has_the_same_bits_in_every_place_of_every_small_batch(any_devic
     weights, _ = matrix("IQ4_XS", 64, 5120, any_device)
     x = gaussian_tokens(16, 5120)
     alone = np.concatenate([qgen.matmul(x[n : n + 1], weights) for n in range(16)])
-    for tokens in range(2, 17):
+    for tokens in range(2, any_device.small_batch + 1):
         for shift in range(tokens if not any_device.is_emulated else 1):
             order = np.roll(np.arange(tokens), shift)
             assert_same_bits(qgen.matmul(x[order], weights), alone[order])
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [*EACH_KERNEL, 128])
-def test_a_product_gives_the_same_bits_every_time(tokens):
-    weights, _ = matrix("Q4_K", 1024, 4096, "cuda")
-    x = gaussian_tokens(tokens, 4096)
-    assert len({qgen.matmul(x, weights).tobytes() for _ in range(200)}) == 1
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu), "vulkan:0"], indirect=True)
+def test_a_product_gives_the_same_bits_every_time(tokens, device):
+    weights, _ = matrix("Q4_K", *((16, 512) if device.is_emulated else (1024, 4096)), device)
+    x = gaussian_tokens(tokens, weights.columns)
+    assert len({qgen.matmul(x, weights).tobytes() for _ in range(20 if device.is_emulated else 200)}) == 1
 
 
 def test_threads_can_share_weights(device):

@@ -41,9 +41,9 @@ class Shader:
 
     @property
     def name(self) -> str:
-        settings = (
-            f"{name}{_spelled(name, value)}" for name, value in self.constants if value and name != "shared_bytes"
-        )
+        """Without the sizes of its shared memory, which follow from the rest."""
+        chosen = [(name, value) for name, value in self.constants if value and not name.startswith("shared")]
+        settings = (f"{name}{_spelled(name, value)}" for name, value in chosen)
         return "-".join([self.file, f"threads{self.threads}", *settings])
 
     @property

@@ -25,7 +25,7 @@ from qgen.runtime.vulkan.plan.variants import (
 # Each tiling, with the time of one panel when a core has two workgroups.
 _INTO_FRAGMENTS = {
     MatrixMmq(tokens=16, rows=128, threads=256, step=4): 2.6,
-    MatrixMmq(tokens=32, rows=128, threads=256, step=4): 3.2,
+    MatrixMmq(tokens=32, rows=128, threads=128, step=4): 3.2,
     MatrixMmq(tokens=64, rows=128, threads=128, step=2): 4.3,
     MatrixMmq(tokens=128, rows=128, threads=128, step=1): 7.0,
 }

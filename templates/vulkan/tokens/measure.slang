@@ -11,8 +11,8 @@ QGEN_DEVICE Eight gained(Eight v, uint chunk) {
 }
 
 struct Sizes {
-    uint peak = 0;  // the bits of the largest magnitude, with the gains
-    float squares = 0;  // without them
+    uint peak;  // the bits of the largest magnitude, with the gains
+    float squares;  // without them
 
     [mutating] QGEN_DEVICE void add(Eight raw, uint chunk) {
         peak = max(peak, peak_bits(gained(raw, chunk)));

@@ -24,7 +24,7 @@ void prepare_f16() {
     if (place < 0) return;
     const Address input = input_of(token);
     RawEight kept[KEPT] = {};
-    Sizes sizes;
+    Sizes sizes = {0, 0};
     QGEN_INNER for (uint i = 0; i < KEPT; i++) kept[i].load(p.type, input, i * THREADS + thread);
     QGEN_INNER for (uint i = 0; i < KEPT; i++) sizes.add(kept[i].convert(p.type, i * THREADS + thread), i * THREADS + thread);
     for (uint chunk = KEPT * THREADS + thread; chunk < chunks; chunk += THREADS) sizes.add(load_eight(p.type, input, chunk), chunk);

@@ -9,7 +9,7 @@ void prepare_int8() {
     const int place = place_of(token);
     if (place < 0) return;
     const Address input = input_of(token);
-    Sizes sizes;
+    Sizes sizes = {0, 0};
     if (p.norm != 0) {
         for (uint chunk = thread_index(); chunk < chunks; chunk += THREADS) sizes.add(load_eight(p.type, input, chunk), chunk);
         sizes.join();

@@ -10,11 +10,12 @@ from qgen.runtime import operations
 from qgen.runtime.cuda import backend
 from qgen.runtime.cuda.gpus import TYPICAL
 from qgen.runtime.cuda.plan.rules import plan_by_rule, plan_for
-from qgen.runtime.cuda.plan.table import HOPPER_TABLE, read_table, section_of, table_path, write_table
+from qgen.runtime.cuda.plan.table import HOPPER_TABLE, TABLES, table_path
 from qgen.runtime.cuda.plan.tune import candidates
 from qgen.runtime.cuda.plan.variants import HopperMmq, Int8Mmq, Mmvq
 from qgen.runtime.devices import open_device
 from qgen.runtime.problem import Problem, Segment
+from qgen.runtime.tuning.tables import section_of
 from qgen.runtime.verify.bench import synthetic_weights
 from qgen.runtime.verify.checks import require_close
 
@@ -36,14 +37,14 @@ version = 1
 
 def test_a_table_is_read_and_written_back_unchanged(tmp_path):
     (tmp_path / "t.toml").write_bytes(b"\xef\xbb\xbf" + STORED.replace("\n", "\r\n").encode())
-    table = read_table(tmp_path / "t.toml")
+    table = TABLES.read(tmp_path / "t.toml")
     assert table["Q4_K", 4096, 4096] == {
         range(1, 2): Mmvq(tokens=1, strips=1, registers=64, depth=3, late=True),
         range(3, 5): Mmvq(tokens=4, strips=1, registers=112, depth=1, resident=2),
         range(17, 33): Int8Mmq(tokens=16, warps=4, strips=1, splits=3),
         range(97, 129): HopperMmq(tokens=128, columns=64, splits=2, resident=2),
     }
-    write_table(tmp_path / "t.toml", GPU, table)
+    TABLES.write(tmp_path / "t.toml", GPU.name, table)
     assert (tmp_path / "t.toml").read_text() == STORED
 
 
@@ -95,7 +96,7 @@ def problem_in(section, tokens):
 
 
 def test_every_shipped_entry_fits_a_hopper_gpu():
-    table = read_table(HOPPER_TABLE)
+    table = TABLES.read(HOPPER_TABLE)
     assert len({name for name, _, _ in table}) >= 41
     for section, entries in table.items():
         for tokens, variant in entries.items():
@@ -116,7 +117,7 @@ def run_entry(weights, values, variant, tokens, monkeypatch):
 def test_each_shipped_variant_multiplies_in_the_emulator(monkeypatch):
     """With the first format that it is shipped for, on a small matrix."""
     uses = {}
-    for section, entries in read_table(HOPPER_TABLE).items():
+    for section, entries in TABLES.read(HOPPER_TABLE).items():
         for tokens, variant in entries.items():
             problem = problem_in(section, tokens[0])
             uses.setdefault(variant, (problem.format.name, 1 if problem.experts else min(tokens[0], 40)))
@@ -129,7 +130,7 @@ def test_each_shipped_variant_multiplies_in_the_emulator(monkeypatch):
 def test_each_shipped_entry_multiplies(fmt, monkeypatch):
     if not open_device("cuda").gpu.has_wgmma:
         pytest.skip("the shipped table is for Hopper")
-    for (name, rows, columns), entries in read_table(HOPPER_TABLE).items():
+    for (name, rows, columns), entries in TABLES.read(HOPPER_TABLE).items():
         if name == fmt.name:
             packed = synthetic_weights(fmt, rows, columns)
             weights, values = qgen.Weights(fmt, packed), fmt.dequantize(packed[-200:]).astype(np.float64)

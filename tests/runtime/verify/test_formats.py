@@ -2,14 +2,15 @@
 
 import numpy as np
 import pytest
-from support import MY3, every_format, format_from, unlike_formats
+from support import MY3, UNLIKE_ON_VULKAN, every_format, format_from, is_lavapipe, unlike_formats
 
 import qgen
 from qgen.codegen.lowering import decoder
-from qgen.codegen.targets.cuda.target import CUDA
 from qgen.runtime.devices import open_device
 from qgen.runtime.verify import checks
 from qgen.runtime.verify.checks import CHECKS
+
+pytestmark = pytest.mark.every_back_end
 
 FAR_LEVELS = """
     format FAR
@@ -60,12 +61,17 @@ def run_checks(fmt, device):
 
 @every_format
 def test_built_in_format(fmt, device):
-    run_checks(fmt, device)
+    if is_lavapipe(device) and fmt.name not in UNLIKE_ON_VULKAN:
+        for name in ("repack", "dequantize", "look_up", "experts", "invariance"):  # one MMVQ and one MMQ
+            CHECKS[name](fmt, device)
+    else:
+        run_checks(fmt, device)
 
 
 @unlike_formats
-def test_the_portable_kernels_in_the_emulator(fmt):
-    run_checks(fmt, open_device("emulator", "sm_75"))
+@pytest.mark.parametrize("any_device", ["emulator/sm_75", "vulkan:0/dots"], indirect=True)
+def test_the_portable_kernels(fmt, any_device):
+    run_checks(fmt, any_device)
 
 
 @pytest.mark.gpu
@@ -86,7 +92,7 @@ def test_a_byte_table_that_is_too_large_for_shared_memory(tmp_path, device):
         'format BIG\nblock 64\ntable grid = "grid.txt"\nfield d f16\nfield index u13 per 8\nscale d\nlevel grid[index]'
     )
     fmt = format_from(text, tmp_path)
-    assert CUDA.lower(fmt).strategy.title == "byte table in global memory"
+    assert device.target.lower(fmt).strategy.title.endswith(" in global memory")
     run_checks(fmt, device)
 
 
