@@ -150,7 +150,7 @@ def test_tune_stores_a_models_launches_as_it_goes(files, loaded, device, run, mo
     monkeypatch.setattr(tune, "open_device", lambda *_: device)
     monkeypatch.setattr(device, "is_emulated", False)
     monkeypatch.setattr(device, "compile", lambda plans: None)
-    monkeypatch.setattr(tune, "SPANS", spans())
+    monkeypatch.setattr(tune, "tracked", lambda items, _: items and spans())
     monkeypatch.setattr(chain_tuning, "_DEPTH", 3)
     monkeypatch.setattr(chain_tuning, "candidates", two_candidates)
     monkeypatch.setattr(chain_tuning, "best_of", lambda *_: Result(ODD, 0.1))
