@@ -52,11 +52,10 @@ def write_model(path: Path, layers: int, width: int, vocabulary: int) -> None:
     writer.close()
 
 
-def watch_memory(samples: list[int]) -> None:
-    while torch.cuda.is_available():
+def watch_memory(samples: list[int], done: threading.Event) -> None:
+    while torch.cuda.is_available() and not done.wait(0.01):
         free, total = torch.cuda.mem_get_info()
         samples.append(total - free)
-        time.sleep(0.01)
 
 
 def main() -> None:
@@ -68,11 +67,14 @@ def main() -> None:
     source, result, text = (arguments.folder / name for name in ("random.gguf", "random-quantized.gguf", "text.txt"))
     write_model(source, arguments.layers, arguments.width, arguments.vocabulary)
     text.write_text(" ".join(" ".join(topics.values()).split()))
-    threading.Thread(target=watch_memory, args=(samples,), daemon=True).start()
+    threading.Thread(target=watch_memory, args=(samples, done := threading.Event())).start()
     words = "quantize", source, result, "--format", "Q4_K_M", "--text", text, "--chunks", arguments.chunks, "--force"
     start = time.perf_counter()
-    if status := cli.main([*map(str, words)]):
-        raise SystemExit(status)
+    try:
+        if status := cli.main([*map(str, words)]):
+            raise SystemExit(status)
+    finally:
+        done.set()
     print(f"{time.perf_counter() - start:.0f} s, and at most {max(samples) / 1e9:.1f} GB of GPU memory")
 
 

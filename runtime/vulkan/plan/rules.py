@@ -70,7 +70,10 @@ def _invariant(gpu: Gpu, problem: Problem) -> list[Variant]:
 
 
 def _mmvq(gpu: Gpu, problem: Problem, tokens: int) -> Iterator[Mmvq]:
-    """Rounding one or two tokens in each workgroup costs less than a dispatch. Fewer stages are faster."""
+    """Rounding one or two tokens in each workgroup costs less than a dispatch. Fewer stages are faster.
+
+    More tokens are staged too, unless that takes the room of a table while the registers could hold them.
+    """
     formats = [segment.format for segment in problem.segments]
 
     def leaves_tables_alone(staged: int) -> bool:
@@ -84,7 +87,7 @@ def _mmvq(gpu: Gpu, problem: Problem, tokens: int) -> Iterator[Mmvq]:
             staged for staged in (64 // tokens, 32) if staged < 2 * problem.panels and leaves_tables_alone(staged)
         ]
         yield from (Mmvq(tokens, staged, rounds=True) for staged in (*stages, 16))
-    elif all(VULKAN.lower(fmt).tile.size > _LARGE_TILE_BYTES for fmt in formats):
+    elif all(not one.strategy.table or one.tile.size > _LARGE_TILE_BYTES for one in map(VULKAN.lower, formats)):
         yield Mmvq(tokens, staged=16 if tokens <= 4 else 8)
     yield Mmvq(tokens)
 

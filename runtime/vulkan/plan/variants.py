@@ -34,11 +34,9 @@ class Teams(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def mmvq_teams(gpu: Gpu, strips: int, panels: int, gated: bool, top_k: int) -> Teams:
-    """The tokens have no say in it, so that a token gets the same bits in any small batch."""
-
+def mmvq_teams(gpu: Gpu, strips: int, panels: int, gated: bool, token_tiles: int) -> Teams:
     def turns(teams: Teams) -> tuple[int, int]:
-        workgroups = top_k * divide_up(strips, teams.strips)
+        workgroups = token_tiles * divide_up(strips, teams.strips)
         return divide_up(workgroups, gpu.cores) * (divide_up(panels, teams.splits) + _FIXED_TURNS), teams.splits
 
     counts = range(1 + gated, _MMVQ_TEAMS + 1, 1 + gated)
@@ -46,7 +44,10 @@ def mmvq_teams(gpu: Gpu, strips: int, panels: int, gated: bool, top_k: int) -> T
 
 
 def teams_of(gpu: Gpu, problem: Problem) -> Teams:
-    return mmvq_teams(gpu, problem.all_strips, problem.panels, problem.gated, problem.top_k)
+    """Where a token must get the same bits in other batches, their number has no say in it."""
+    varies = problem.experts and not problem.invariant
+    tiles = min(problem.tokens, max(problem.experts, MMVQ_TOKENS)) if varies else problem.top_k
+    return mmvq_teams(gpu, problem.all_strips, problem.panels, problem.gated, tiles)
 
 
 @dataclass(frozen=True)
