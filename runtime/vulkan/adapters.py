@@ -103,7 +103,8 @@ def _described(instance: Any, handle: Any) -> Adapter:
         "subgroup shuffles and arithmetic": not _SUBGROUP_OPERATIONS & ~v11.subgroupSupportedOperations,
         "shaderSignedZeroInfNanPreserveFloat32": v12.shaderSignedZeroInfNanPreserveFloat32,
     }
-    has_matrices = MATRIX_EXTENSION in extensions and not absent(_FOR_MATRICES)
+    knows_subgroup = sets_subgroup or not has_choice  # which MMQ's matrices are shared out by
+    has_matrices = MATRIX_EXTENSION in extensions and knows_subgroup and not absent(_FOR_MATRICES)
     matrix = _matrix_shape(instance, handle) if has_matrices else None
     return Adapter(
         handle,

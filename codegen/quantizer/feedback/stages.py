@@ -19,6 +19,7 @@ from qgen.codegen.quantizer.feedback.sweeps import Sweeper, unit_of
 from qgen.codegen.quantizer.planning.readings import lifted
 
 _FINAL_SWEEPS = 2
+_WEIGHTS_AT_ONCE, _WEIGHTS_AT_ONCE_ON_GPU = 1 << 22, 14 << 22  # each takes about 60 bytes
 
 
 def quantize(spec: Spec, values: Array, moments: Array) -> Array:
@@ -27,7 +28,7 @@ def quantize(spec: Spec, values: Array, moments: Array) -> Array:
     moments = _checked(chunks.checked_numbers(xp, moments, "moments"), values.shape)
     diagonals = moments.diagonal(axis1=-2, axis2=-1)
     packed = chunks.quantize(spec, values, diagonals[..., None, :] if moments.ndim > 2 else diagonals)
-    step = max(1, (1 << 22 if xp is np else 1 << 25) // columns)
+    step = max(1, (_WEIGHTS_AT_ONCE if xp is np else _WEIGHTS_AT_ONCE_ON_GPU) // columns)
     for index in np.ndindex(moments.shape[:-2]):
         if not diagonals[index].any() or not values.size:
             continue
@@ -35,7 +36,8 @@ def quantize(spec: Spec, values: Array, moments: Array) -> Array:
         with np.errstate(all="ignore"), one_blas_thread():
             known = Moments(moments[index], unit_of(spec), _block_of(spec, columns))
             for start in range(0, len(rows), step):
-                _improve(spec, rows[start : start + step].astype(np.float32), known, best[start : start + step])
+                some = slice(start, start + step)
+                _improve(spec, rows[some].astype(np.float32, copy=False), known, best[some])
     return packed
 
 
@@ -62,6 +64,18 @@ def _improve(spec: Spec, values: Array, moments: Moments, best: Array) -> None:
 
 
 def _with_feedback(spec: Spec, values: Array, moments: Moments) -> Array:
+    raws, errors = _in_stages(spec, values, moments)
+    columns = module_of(values).arange(values.shape[1])
+    sweeper = Sweeper(lifted(spec) or spec, values, raws, columns, moments.final_importance)
+    sweeper.resume(errors)
+    del errors
+    for _ in range(_FINAL_SWEEPS):
+        sweeper.sweep(moments.final_gains)
+    return codec.pack_nearest(spec, raws | sweeper.raws())
+
+
+def _in_stages(spec: Spec, values: Array, moments: Moments) -> tuple[dict[str, Array], Array]:
+    """The fields with the settled scales, and the errors [columns, rows] that a first rounding leaves."""
     xp, (rows, columns), reading = module_of(values), values.shape, lifted(spec) or spec
     blocks = values.reshape(rows, -1, _block_of(spec, columns))
     limits = values.min(axis=1, keepdims=True), values.max(axis=1, keepdims=True)
@@ -78,8 +92,4 @@ def _with_feedback(spec: Spec, values: Array, moments: Moments) -> Array:
     for name in found[0]:
         by_block = xp.concatenate([own[name] for own in found], axis=1).reshape(rows, len(places), -1)
         raws[name] = by_block.take(places, axis=1).reshape(rows, -1)
-    sweeper = Sweeper(reading, values, raws, xp.arange(columns), moments.final_importance)
-    sweeper.resume(errors.take(xp.argsort(moments.order), axis=0))
-    for _ in range(_FINAL_SWEEPS):
-        sweeper.sweep(moments.final_gains)
-    return codec.pack_nearest(spec, raws | sweeper.raws())
+    return raws, errors.take(xp.argsort(moments.order), axis=0)

@@ -33,7 +33,7 @@ class Sweeper:
 
     def __init__(self, spec: Spec, values: Array, raws: Mapping[str, Array], order: Array, importance: Array) -> None:
         xp, book, (rows, columns) = module_of(values), spec.codebook, values.shape
-        self._xp, self._order, self._rows, self._units = xp, order, rows, units_of(abs(values).max(axis=1))
+        self._xp, self._rows, self._units = xp, rows, units_of(abs(values).max(axis=1))
         formulas, shape = Formulas(xp, spec, columns), (columns, rows + PADDING)
         state = {
             field.name: spread(field.value(raws[field.name]).astype(np.float32), formulas.run(field))
@@ -52,7 +52,9 @@ class Sweeper:
         if spec.offset:
             values -= in_order(formulas.value(spec.offset, state) / units)
         relative = divide(scales, abs(scales).max(axis=1, keepdims=True))
-        importance = (in_order(relative * relative) * importance[order, None]).clip(1e-30, None)
+        costs = in_order(relative * relative)
+        costs *= importance[order, None]
+        costs, scales = costs.clip(1e-30, None), in_order(scales)  # before the rest, to keep the peak of memory low
         choice, variants = blank_choice(xp, shape), tried_variants(book)
         if book.variant_fields:
             finest = math.lcm(*(field.values_in(columns) for field in book.variant_fields))
@@ -67,8 +69,8 @@ class Sweeper:
         )
         self._columns = Columns(
             values=values,
-            scales=in_order(scales),
-            importance=importance,
+            scales=scales,
+            importance=costs,
             errors=xp.zeros(shape, np.float32),
             targets=xp.empty(shape, np.float32),
             choice=choice,
@@ -80,7 +82,8 @@ class Sweeper:
 
     def resume(self, errors: Array) -> None:
         """Takes the errors that an earlier rounding of all columns left, as `errors` gives them."""
-        self._columns.errors[:, : self._rows], self._rounded = errors / self._units, len(errors)
+        self._xp.divide(errors, self._units, out=self._columns.errors[:, : self._rows])
+        self._rounded = len(errors)
 
     def sweep(self, gains: Array) -> None:
         """Rounds one column after the other. Column j aims off by the errors of those rounded, times gains[:, j]."""
@@ -97,9 +100,9 @@ class Sweeper:
         return errors
 
     def raws(self) -> dict[str, Array]:
-        """The fields of `level` and the signs, as [rows, values a row]."""
-        places, choice = self._xp.argsort(self._order), self._columns.choice
-        chosen = {name: getattr(choice, name)[places, : self._rows] for name in ("levels", "entries", "variants")}
+        """The fields of `level` and the signs, as [rows, values a row]. The columns must be in their own order."""
+        choice = self._columns.choice
+        chosen = {name: getattr(choice, name)[:, : self._rows] for name in ("levels", "entries", "variants")}
         return self._rounder.raws(choice._replace(**chosen))
 
 
