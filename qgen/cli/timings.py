@@ -9,6 +9,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
+from qgen.cli.terminal import shape_text
 from qgen.codegen.errors import Error
 from qgen.codegen.text import read_text
 from qgen.runtime.files import replacing
@@ -21,6 +22,14 @@ class Case(NamedTuple):
     experts: int
     top_k: int  # 0 without experts
     tokens: int
+
+    @property
+    def size(self) -> str:
+        return shape_text((self.rows, self.columns)) + (f", {self.top_k} of {self.experts}" if self.experts else "")
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.rows * self.columns * self.tokens * max(self.top_k, 1)
 
 
 class Timing(NamedTuple):

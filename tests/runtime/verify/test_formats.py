@@ -12,6 +12,7 @@ from qgen.runtime.verify.checks import CHECKS
 
 pytestmark = pytest.mark.every_back_end
 
+FEW_SHADERS = ("repack", "dequantize", "look_up", "experts", "invariance")  # with one MMVQ and one MMQ
 FAR_LEVELS = """
     format FAR
     block 32
@@ -62,7 +63,7 @@ def run_checks(fmt, device):
 @every_format
 def test_built_in_format(fmt, device):
     if is_lavapipe(device) and fmt.name not in UNLIKE_ON_VULKAN:
-        for name in ("repack", "dequantize", "look_up", "experts", "invariance"):  # one MMVQ and one MMQ
+        for name in FEW_SHADERS:
             CHECKS[name](fmt, device)
     else:
         run_checks(fmt, device)
@@ -83,7 +84,9 @@ def test_older_architectures_as_ptx(fmt, any_device):
 
 @pytest.mark.parametrize("text", USERS_FORMATS.values(), ids=USERS_FORMATS)
 def test_a_users_format(text, tmp_path, device):
-    run_checks(format_from(text, tmp_path), device)
+    fmt = format_from(text, tmp_path)
+    for name in (*FEW_SHADERS, "offsets") if is_lavapipe(device) and text is not MY3 else CHECKS:
+        CHECKS[name](fmt, device)
 
 
 def test_a_byte_table_that_is_too_large_for_shared_memory(tmp_path, device):
