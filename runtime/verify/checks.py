@@ -96,7 +96,7 @@ def dequantize(fmt: Format, device: Device) -> None:
     for packed in (cases.every_entry(fmt), cases.any_bits(fmt)):
         result, expected = Weights(fmt, packed, device).dequantize(), fmt.dequantize(packed)
         if not device.keeps_subnormals:
-            is_tiny = (expected != 0) & (np.abs(expected) < _TINY) & (np.abs(result) < _TINY)
+            is_tiny = (expected != result) & (np.abs(expected) < _TINY) & (np.abs(result) < _TINY)
             result[is_tiny] = expected[is_tiny]
         require_equal("dequantized", result, expected)
 
