@@ -10,7 +10,8 @@
 #include "arguments.slang"
 #include "operators.slang"
 
-QGEN_DEVICE void load_plane<let START : int, let BYTES : int, let N : int>(inout uint words[N], Address plane, int index) {
+QGEN_DEVICE void load_plane<let START : int, let BYTES : int, let N : int>(inout uint words[N], Address plane,
+                                                                           int index) {
     const int first = START / 4;
     const Address at = plane + uint(index) * BYTES;
     if (BYTES == 16) {
@@ -28,9 +29,15 @@ QGEN_DEVICE void load_plane<let START : int, let BYTES : int, let N : int>(inout
     }
 }
 
-QGEN_DEVICE uint scaled_byte(uint word, int byte, uint factor, uint addend) { return extract(word, 8 * byte, 8) * factor + addend; }
-QGEN_DEVICE uint four_bytes(uint a, uint b, uint c, uint d) { return a & 255 | (b & 255) << 8 | (c & 255) << 16 | d << 24; }
-QGEN_DEVICE uint2 low_bytes(uint v[8]) { return uint2(four_bytes(v[0], v[1], v[2], v[3]), four_bytes(v[4], v[5], v[6], v[7])); }
+QGEN_DEVICE uint scaled_byte(uint word, int byte, uint factor, uint addend) {
+    return extract(word, 8 * byte, 8) * factor + addend;
+}
+QGEN_DEVICE uint four_bytes(uint a, uint b, uint c, uint d) {
+    return a & 255 | (b & 255) << 8 | (c & 255) << 16 | d << 24;
+}
+QGEN_DEVICE uint2 low_bytes(uint v[8]) {
+    return uint2(four_bytes(v[0], v[1], v[2], v[3]), four_bytes(v[4], v[5], v[6], v[7]));
+}
 
 // Bit 2 of a byte chooses between that byte of `clear.x` and of `set.x`, and bit 6 does so for y.
 QGEN_DEVICE uint2 apply_signs(uint2 clear, uint2 set, uint choices) {
@@ -53,7 +60,9 @@ groupshared Entry staged_table[TABLE_ENTRIES * STAGED_COPIES];
 #endif
 static const uint STAGED_BYTES = sizeof(Entry) * TABLE_ENTRIES * STAGED_COPIES;
 
-QGEN_DEVICE Entry stored_entry(uint offset) { return loadAligned<sizeof(Entry)>((Entry *)(dispatch.table + offset * sizeof(Entry))); }
+QGEN_DEVICE Entry stored_entry(uint offset) {
+    return loadAligned<sizeof(Entry)>((Entry *)(dispatch.table + offset * sizeof(Entry)));
+}
 
 // A sync_threads() must follow.
 QGEN_DEVICE Table stage_table() {
@@ -82,7 +91,8 @@ QGEN_DEVICE uint own_copy<let COPIES : int>() { return 0; }  // `table_entry` fi
 QGEN_DEVICE uint2 look_up<let WIDTH : int, let N : int>(Table table, uint offsets[N]) {
     if (WIDTH == 8) return table_entry(table, offsets[0]);
     uint2 bytes = 0;
-    QGEN_UNROLL for (int i = 0; i < N; i++) bytes[i * WIDTH / 4] += table_word(table, offsets[i]) << (8 * i * WIDTH % 32);
+    QGEN_UNROLL for (int i = 0; i < N; i++)
+        bytes[i * WIDTH / 4] += table_word(table, offsets[i]) << (8 * i * WIDTH % 32);
     return bytes;
 }
 
@@ -104,12 +114,15 @@ QGEN_DEVICE int byte_of_sixteen(uint4 table, uint index) {
 // Vulkan's division may miss by 2.5 in the last place, which only a product can afford.
 QGEN_DEVICE float quotient(float dividend, float divisor) {
 #if EXACT_QUOTIENTS
-    const uint a = size_bits(dividend), b = size_bits(divisor), sign = (asuint(dividend) ^ asuint(divisor)) & 0x80000000;
+    const uint a = size_bits(dividend), b = size_bits(divisor),
+               sign = (asuint(dividend) ^ asuint(divisor)) & 0x80000000;
     if (min(a, b) >= 0x800000 && max(a, b) < 0x7f800000) {
         const uint64_t top = uint64_t(a & 0x7fffff | 0x800000) << 26, bottom = b & 0x7fffff | 0x800000;
         const uint digits = uint(top / bottom) | uint(top % bottom != 0);
         const int bits = int(asuint(float(digits)) >> 23) + int(a >> 23) - int(b >> 23) - 26;
-        const uint size = bits <= 0 ? 0 : bits >= 255 ? 0x7f800000 : uint(bits) << 23 | asuint(float(digits)) & 0x7fffff;
+        const uint size = bits <= 0     ? 0
+                          : bits >= 255 ? 0x7f800000
+                                        : uint(bits) << 23 | asuint(float(digits)) & 0x7fffff;
         return asfloat(sign | size);
     }
 #endif

@@ -37,10 +37,16 @@ QGEN_DEVICE uint thread_index() { return subgroup_index() * WaveGetLaneCount() +
 QGEN_DEVICE void sync_threads() { GroupMemoryBarrierWithGroupSync(); }
 
 QGEN_DEVICE uint shuffle(uint value, uint lane) {
-    return spirv_asm { OpCapability GroupNonUniformShuffle; result:$$uint = OpGroupNonUniformShuffle Subgroup $value $lane };
+    return spirv_asm {
+        OpCapability GroupNonUniformShuffle;
+        result:$$uint = OpGroupNonUniformShuffle Subgroup $value $lane
+    };
 }
 QGEN_DEVICE uint shuffle_xor(uint value, uint mask) {
-    return spirv_asm { OpCapability GroupNonUniformShuffle; result:$$uint = OpGroupNonUniformShuffleXor Subgroup $value $mask };
+    return spirv_asm {
+        OpCapability GroupNonUniformShuffle;
+        result:$$uint = OpGroupNonUniformShuffleXor Subgroup $value $mask
+    };
 }
 QGEN_DEVICE float shuffle_xor(float value, uint mask) { return asfloat(shuffle_xor(asuint(value), mask)); }
 
@@ -57,10 +63,18 @@ QGEN_DEVICE void keep_special_values() {
 }
 
 QGEN_DEVICE int dot_signed(uint a, uint b, int sum) {
-    return sum + spirv_asm { OpCapability DotProduct; OpCapability DotProductInput4x8BitPacked; result:$$int = OpSDot $a $b 0 };
+    return sum + spirv_asm {
+        OpCapability DotProduct;
+        OpCapability DotProductInput4x8BitPacked;
+        result:$$int = OpSDot $a $b 0
+    };
 }
 QGEN_DEVICE uint dot_bytes(uint a, uint b, uint sum) {
-    return sum + spirv_asm { OpCapability DotProduct; OpCapability DotProductInput4x8BitPacked; result:$$uint = OpUDot $a $b 0 };
+    return sum + spirv_asm {
+        OpCapability DotProduct;
+        OpCapability DotProductInput4x8BitPacked;
+        result:$$uint = OpUDot $a $b 0
+    };
 }
 
 #define smaller min
@@ -75,7 +89,9 @@ QGEN_DEVICE uint funnel_right(uint low, uint high, int shift) { return low >> sh
 // A magnitude as bits that sort as it does, with a NaN above all.
 QGEN_DEVICE uint size_bits(float value) { return asuint(value) & 0x7fffffff; }
 
-QGEN_DEVICE float2 from_f16x2(uint pair) { return spirv_asm { result:$$float2 = OpExtInst glsl450 UnpackHalf2x16 $pair }; }
+QGEN_DEVICE float2 from_f16x2(uint pair) {
+    return spirv_asm { result:$$float2 = OpExtInst glsl450 UnpackHalf2x16 $pair };
+}
 QGEN_DEVICE float from_f16(uint raw) { return from_f16x2(raw).x; }
 
 // The device chooses the direction in which it rounds.

@@ -17,7 +17,8 @@ QGEN_DEVICE float one_plus_erf(float u) {
 
 QGEN_DEVICE float activated(float v) {
     if (p.activation == GELU) return 0.5 * v * one_plus_erf(v * 0.70710678);
-    const float logit = p.activation == SILU ? v : 1.59576912 * (v + 0.044715 * v * v * v);  // 1 + tanh(u) = 2 sigmoid(2u)
+    const float logit =
+        p.activation == SILU ? v : 1.59576912 * (v + 0.044715 * v * v * v);  // 1 + tanh(u) = 2 sigmoid(2u)
     const float small = exp(-abs(logit));  // which cannot overflow
     return v * (logit < 0 ? small : 1) / (1 + small);
 }
@@ -44,7 +45,8 @@ QGEN_DEVICE void finish(uint expert, uint token, uint row, float2 sums) {
     float v = sums.x, gate = sums.y;
     if (p.bias != 0) v += load_one(type_of(p.bias_type), p.bias, index_in(0, expert, row));
     if (p.activation != UNGATED) {
-        if (p.gate_sums != 0) gate = load_one(type_of(p.gate_sums_type), p.gate_sums, index_in(p.gate_sums_gap, token, row));
+        if (p.gate_sums != 0)
+            gate = load_one(type_of(p.gate_sums_type), p.gate_sums, index_in(p.gate_sums_gap, token, row));
         if (p.gate_bias != 0) gate += load_one(type_of(p.gate_bias_type), p.gate_bias, index_in(0, expert, row));
         v *= activated(gate);
     }

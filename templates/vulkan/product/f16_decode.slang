@@ -17,8 +17,8 @@ struct HalfTile {
         QGEN_UNROLL for (int slot = 0; slot < SLOTS; slot++) {
             const float2 step = float2(F.scale(w, slot, 0), F.scale(w, slot, 1)) * (1.0 / F.MULTIPLIER);
             float2 offset = float2(F.offset(w, slot, 0), F.offset(w, slot, 1));
-            // Where an offset cancels most of scale * level, rounding both to f16 would leave mostly noise. So the bytes
-            // are counted from the one whose weight is nearest to zero, and the offset shrinks to that weight.
+            // Where an offset cancels most of scale * level, rounding both to f16 would leave mostly noise. So the
+            // bytes are counted from the one whose weight is nearest to zero, and the offset shrinks to that weight.
             uint2 zero = -LOWEST;
             if (F.CANCELS) {
                 zero = uint2(clamp(select(step == 0, 0.0, 0.5 - LOWEST - offset / step), 0, 255));
@@ -43,7 +43,8 @@ struct HalfTile {
             const uint2 bytes = F.levels(w, group, row_half, table);
             QGEN_UNROLL for (int i = 0; i < 4; i++) {
                 const half2 levels = as_halves(bytes[i / 2] >> i % 2 * 8 & 0x00ff00ff | BIAS) - zero[row_half];
-                words[row_half][i] = F.HAS_OFFSET ? fma(levels, half2(scale[row_half]), half2(offset[row_half])) : levels * scale[row_half];
+                words[row_half][i] = F.HAS_OFFSET ? fma(levels, half2(scale[row_half]), half2(offset[row_half]))
+                                                  : levels * scale[row_half];
             }
         }
     }

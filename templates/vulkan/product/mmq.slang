@@ -1,5 +1,5 @@
-// Multiplies a tile (x) of TOKENS tokens by ROWS rows (y), over one split (z), on cooperative matrices. It leaves its sums
-// to add_splits.slang. A subgroup makes OWN_ROWS x OWN_TOKENS of them.
+// Multiplies a tile (x) of TOKENS tokens by ROWS rows (y), over one split (z), on cooperative matrices. It leaves its
+// sums to add_splits.slang. A subgroup makes OWN_ROWS x OWN_TOKENS of them.
 //
 // The work goes in steps of STEP 32-groups. While one step is multiplied, the next is put in the other side of shared
 // memory. Weights pass through there too, unless the device has shown (fragments.slang) that its threads hold a matrix
@@ -84,7 +84,8 @@ struct Sums {
         sync_threads();
         QGEN_INNER for (uint piece = 0; piece < 4 * STEP; piece += MATRIX_K / 8) {
             QGEN_INNER for (uint i = 0; i < DOWN; i++)
-                a[i] = MatrixA.Load<CoopMatMatrixLayout.RowMajor>(weights, (side * ROWS + own_row() + i * MATRIX_M) * PITCH + piece, PITCH);
+                a[i] = MatrixA.Load<CoopMatMatrixLayout.RowMajor>(
+                    weights, (side * ROWS + own_row() + i * MATRIX_M) * PITCH + piece, PITCH);
             add(a, side, piece);
         }
 #endif
@@ -104,10 +105,12 @@ struct Sums {
 };
 
 void mmq() {
-    static_assert(SHARED_BYTES == STAGED_BYTES + 2 * 16 * PITCH * (ELEMENTS != 0 ? TOKENS : TOKENS + ROWS), "the planner has another size");
+    static_assert(SHARED_BYTES == STAGED_BYTES + 2 * 16 * PITCH * (ELEMENTS != 0 ? TOKENS : TOKENS + ROWS),
+                  "the planner has another size");
     const TokenTile tile = token_tile(workgroup().x);
     if (tile.count == 0) return;
-    const uint split = workgroup().z, lane = thread_index() % 32, strip = workgroup().y * (ROWS / TILE_ROWS) + first_decoded_strip();
+    const uint split = workgroup().z, lane = thread_index() % 32,
+               strip = workgroup().y * (ROWS / TILE_ROWS) + first_decoded_strip();
     const uint first = split * panels() / p.splits.value, end = (split + 1) * panels() / p.splits.value;
     const Address tile_tokens = p.scratch + uint64_t(tile.first) * panels() * (2 * TILE_COLUMNS);
 

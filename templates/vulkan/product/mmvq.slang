@@ -18,7 +18,8 @@ struct Lanes {
     float share;  // 0 in a split that has run out of panels, and otherwise 1
 
     [mutating] QGEN_DEVICE void load(Address strip, uint panel) {
-        QGEN_UNROLL for (int l = 0; l < LANES; l++) F.load(of[l], strip + panel * F.TILE_BYTES, thread_index() % TEAM * LANES + l);
+        QGEN_UNROLL for (int l = 0; l < LANES; l++)
+            F.load(of[l], strip + panel * F.TILE_BYTES, thread_index() % TEAM * LANES + l);
     }
 
     // From the thread that plays the lane that stores it.
@@ -38,12 +39,15 @@ struct Sums {
         uint2 levels[4][LANES];
         float scales[4][OWN_PARTS];
         QGEN_UNROLL for (int u = 0; u < 4; u++) {
-            QGEN_UNROLL for (int l = 0; l < LANES; l++) levels[u][l] = F.levels(w.of[l], 2 * pair + u % 2, u / 2, table);
-            QGEN_UNROLL for (int part = 0; part < OWN_PARTS; part++) scales[u][part] = w.scale(2 * pair + u % 2, u / 2, part);
+            QGEN_UNROLL for (int l = 0; l < LANES; l++)
+                levels[u][l] = F.levels(w.of[l], 2 * pair + u % 2, u / 2, table);
+            QGEN_UNROLL for (int part = 0; part < OWN_PARTS; part++)
+                scales[u][part] = w.scale(2 * pair + u % 2, u / 2, part);
         }
         QGEN_INNER for (uint n = 0; n < TOKENS; n++) {
             uint4 x[LANES];
-            QGEN_INNER for (int l = 0; l < LANES; l++) x[l] = piece(panel, n, thread_index() % SHARERS * LANES, 4 * pair + l);
+            QGEN_INNER for (int l = 0; l < LANES; l++)
+                x[l] = piece(panel, n, thread_index() % SHARERS * LANES, 4 * pair + l);
             const float4 x_scales = asfloat(piece(panel, n, 0, SCALES_PIECE + pair / 2));
             QGEN_INNER for (int u = 0; u < 4; u++)
                 QGEN_INNER for (int part = 0; part < OWN_PARTS; part++) {
@@ -64,7 +68,8 @@ struct Sums {
         float offsets[4];
         QGEN_UNROLL for (int u = 0; u < 4; u++) {
             const float offset = F.offset(w.of[l], first_slot + u % 2, u / 2) * F.MULTIPLIER;
-            offsets[u] = w.share * (F.SIGNED ? offset : fma(128.0, F.scale(w.of[l], first_slot + u % 2, u / 2), offset));
+            offsets[u] =
+                w.share * (F.SIGNED ? offset : fma(128.0, F.scale(w.of[l], first_slot + u % 2, u / 2), offset));
         }
         QGEN_INNER for (uint n = 0; n < TOKENS; n++) {
             const float4 v = asfloat(piece(panel, n, PARTS == 1 ? t : t % 2, SUMS_PIECE + first_slot));
@@ -75,7 +80,8 @@ struct Sums {
 
     [mutating] QGEN_DEVICE void add_panel(Lanes w, uint panel, Table table) {
         QGEN_UNROLL for (int pair = 0; pair < 4; pair++) add_pair(w, panel, pair, table);
-        if (HAS_SUMS) QGEN_UNROLL for (int i = 0; i < LANES * PARTS; i++) add_offsets(w, panel, i / PARTS, 2 * (i % PARTS));
+        if (HAS_SUMS)
+            QGEN_UNROLL for (int i = 0; i < LANES * PARTS; i++) add_offsets(w, panel, i / PARTS, 2 * (i % PARTS));
     }
 };
 
@@ -84,20 +90,25 @@ struct Sums {
 QGEN_DEVICE float sum_of_splits(uint expert, uint n, uint own_strip, uint row) {
     const uint first = (n * TEAMS + own_strip) * TILE_ROWS + row;
     float sum = 0;
-    [unroll(4)] for (uint split = 0; split < p.splits.value; split++) sum += asfloat(shared_word(first + split * p.teams.value * TILE_ROWS));
+    [unroll(4)] for (uint split = 0; split < p.splits.value; split++)
+        sum += asfloat(shared_word(first + split * p.teams.value * TILE_ROWS));
     sum *= 1.0 / F.MULTIPLIER;
-    return F.HAS_ROW_FACTOR ? sum * asfloat(load4(row_scales_of(expert, workgroup().x * p.teams.value + own_strip, row))) : sum;
+    return F.HAS_ROW_FACTOR
+               ? sum * asfloat(load4(row_scales_of(expert, workgroup().x * p.teams.value + own_strip, row)))
+               : sum;
 }
 
 QGEN_DEVICE void finish_tile(Sums sums, TokenTile tile) {
     const uint thread = thread_index(), strips = p.teams.value, line = thread % TILE_ROWS;
     QGEN_INNER for (uint i = 0; i < 2 * TOKENS; i++)
-        QGEN_UNROLL for (uint mask = 1; mask < SHARERS; mask *= 2) sums.of[i / 2][i % 2] += shuffle_xor(sums.of[i / 2][i % 2], mask);
+        QGEN_UNROLL for (uint mask = 1; mask < SHARERS; mask *= 2)
+            sums.of[i / 2][i % 2] += shuffle_xor(sums.of[i / 2][i % 2], mask);
     QGEN_ROLLED for (uint first = 0; first < tile.count; first += TOKENS_A_ROUND) {
         sync_threads();
         QGEN_INNER for (uint i = 0; i < 2 * TOKENS; i++) {
             const uint n = i / 2 % TOKENS_A_ROUND, row = i % 2 * 8 + thread % TEAM / SHARERS;
-            if (i / 2 - n == first && thread % SHARERS == 0) put_word((n * TEAMS + thread / TEAM) * TILE_ROWS + row, asuint(sums.of[i / 2][i % 2]));
+            if (i / 2 - n == first && thread % SHARERS == 0)
+                put_word((n * TEAMS + thread / TEAM) * TILE_ROWS + row, asuint(sums.of[i / 2][i % 2]));
         }
         sync_threads();
         const uint count = min(TOKENS_A_ROUND, tile.count - first) * strips;
@@ -114,11 +125,13 @@ QGEN_DEVICE void finish_tile(Sums sums, TokenTile tile) {
 
 QGEN_DEVICE void finish_without_expert(uint token) {
     const uint rows = p.teams.value * TILE_ROWS >> gated(), first = workgroup().x * rows;
-    for (uint row = first + thread_index(); row < min(first + rows, p.rows); row += THREADS) deliver(token, row, unrouted_value(token));
+    for (uint row = first + thread_index(); row < min(first + rows, p.rows); row += THREADS)
+        deliver(token, row, unrouted_value(token));
 }
 
 void mmvq() {
-    static_assert(SHARED_PIECES >= STAGE_PIECES && 4 * SHARED_PIECES >= TOKENS_A_ROUND * TEAMS * TILE_ROWS, "too little room");
+    static_assert(SHARED_PIECES >= STAGE_PIECES && 4 * SHARED_PIECES >= TOKENS_A_ROUND * TEAMS * TILE_ROWS,
+                  "too little room");
     static_assert(SHARED_BYTES == STAGED_BYTES + 16 * SHARED_PIECES, "the planner has another size");
     const TokenTile tile = token_tile(workgroup().y);
     if (tile.count == 0) {
@@ -128,7 +141,8 @@ void mmvq() {
     // An idle team repeats the last split. All threads make the same turns, so that a driver need not bring them
     // together for each shuffle.
     const uint team = thread_index() / TEAM, splits = p.splits.value, split = min(divided(team, p.teams), splits - 1);
-    const Address strip = tiles_of(tile.expert, (workgroup().x - divided(team, p.teams)) * p.teams.value + team, F.TILE_BYTES);
+    const Address strip =
+        tiles_of(tile.expert, (workgroup().x - divided(team, p.teams)) * p.teams.value + team, F.TILE_BYTES);
     Lanes next = {};
     next.load(strip, min(split, panels() - 1));
     Stages stages = {};

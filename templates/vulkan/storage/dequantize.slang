@@ -26,7 +26,8 @@ void dequantize() {
     const float factor = asfloat(load4(row_scales_of(0, strip, row % TILE_ROWS)));
     float2 scales[SLOTS], offsets[SLOTS];
     QGEN_UNROLL for (int slot = 0; slot < SLOTS; slot++) {
-        scales[slot] = exists ? float2(F.scale(w, slot, 0, factor), F.scale(w, slot, 1, factor)) : float2(not_a_number());
+        scales[slot] =
+            exists ? float2(F.scale(w, slot, 0, factor), F.scale(w, slot, 1, factor)) : float2(not_a_number());
         offsets[slot] = float2(F.offset(w, slot, 0), F.offset(w, slot, 1));
     }
     uint2 levels[8];
@@ -46,7 +47,8 @@ void dequantize() {
         if (p.type == FLOAT32)
             store16(p.y + 4 * index, asuint(v));
         else
-            store8(p.y + 2 * index, uint2(narrow(p.type, v.x) | narrow(p.type, v.y) << 16, narrow(p.type, v.z) | narrow(p.type, v.w) << 16));
+            store8(p.y + 2 * index, uint2(narrow(p.type, v.x) | narrow(p.type, v.y) << 16,
+                                          narrow(p.type, v.z) | narrow(p.type, v.w) << 16));
     }
 }
 QGEN_SHADER(dequantize)

@@ -15,7 +15,8 @@ QGEN_DEVICE Address in_tiles(MapPlace place, int quad) {
 // Padding repeats real rows and blocks: made-up bytes could decode to a scale that is huge, or not finite.
 QGEN_DEVICE Address in_rows(MapPlace place, int quad) {
     const int64_t at = place.offset < 0 ? place.offset : int(uint(in_body(place)) % uint(p.body_bytes));
-    return p.packed + min(row_of(place, quad), p.rows - 1) * (int64_t(p.header_bytes) + p.body_bytes) + p.header_bytes + at;
+    return p.packed + min(row_of(place, quad), p.rows - 1) * (int64_t(p.header_bytes) + p.body_bytes) +
+           p.header_bytes + at;
 }
 
 void repack() {

@@ -26,12 +26,15 @@ void prepare_f16() {
     RawEight kept[KEPT] = {};
     Sizes sizes = {0, 0};
     QGEN_INNER for (uint i = 0; i < KEPT; i++) kept[i].load(p.type, input, i * THREADS + thread);
-    QGEN_INNER for (uint i = 0; i < KEPT; i++) sizes.add(kept[i].convert(p.type, i * THREADS + thread), i * THREADS + thread);
-    for (uint chunk = KEPT * THREADS + thread; chunk < chunks; chunk += THREADS) sizes.add(load_eight(p.type, input, chunk), chunk);
+    QGEN_INNER for (uint i = 0; i < KEPT; i++)
+        sizes.add(kept[i].convert(p.type, i * THREADS + thread), i * THREADS + thread);
+    for (uint chunk = KEPT * THREADS + thread; chunk < chunks; chunk += THREADS)
+        sizes.add(load_eight(p.type, input, chunk), chunk);
     sizes.join();
 
     const float gain = gain_for(asfloat(sizes.peak));
-    if (thread == 0) store4(p.scratch + p.token_scales_at + 4 * place, asuint(inverse_of_power(gain) * sizes.norming()));
+    if (thread == 0)
+        store4(p.scratch + p.token_scales_at + 4 * place, asuint(inverse_of_power(gain) * sizes.norming()));
     const uint line = place % uint(p.tile_tokens);
     const Address to = p.scratch + uint64_t(place - line) * chunks * 16 + 64 * line;
     QGEN_INNER for (uint i = 0; i < KEPT; i++) {

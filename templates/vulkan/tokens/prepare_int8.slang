@@ -11,14 +11,16 @@ void prepare_int8() {
     const Address input = input_of(token);
     Sizes sizes = {0, 0};
     if (p.norm != 0) {
-        for (uint chunk = thread_index(); chunk < chunks; chunk += THREADS) sizes.add(load_eight(p.type, input, chunk), chunk);
+        for (uint chunk = thread_index(); chunk < chunks; chunk += THREADS)
+            sizes.add(load_eight(p.type, input, chunk), chunk);
         sizes.join();
     }
     const float norming = sizes.norming();
     for (uint chunk = workgroup().x * THREADS + thread_index(); chunk < chunks; chunk += p.shares.value * THREADS) {
         const Eight raw = load_eight(p.type, input, chunk);
         const Rounded q = round_to_int8(gained({raw.low * norming, raw.high * norming}, chunk));
-        const Address to = record_of(place / uint(p.tile_tokens), chunk / 32) + place % uint(p.tile_tokens) * (16 * RECORD_PIECES);
+        const Address to =
+            record_of(place / uint(p.tile_tokens), chunk / 32) + place % uint(p.tile_tokens) * (16 * RECORD_PIECES);
         store8(to + 4 * levels_word(chunk), q.levels);
         if (chunk % 4 == 0) store4(to + 4 * scale_word(chunk), asuint(q.scale));
         if (chunk % 2 == 0) store4(to + 4 * sum_word(chunk), asuint(q.sum));

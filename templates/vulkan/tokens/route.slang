@@ -11,7 +11,8 @@ groupshared uint tile_counts[THREADS];  // of each thread's experts
 
 // Gives this thread's experts their tiles. Returns the number of all tiles.
 QGEN_DEVICE uint lay_out_tiles() {
-    const uint thread = thread_index(), first = thread * EXPERTS_A_THREAD, end = min(first + EXPERTS_A_THREAD, p.experts);
+    const uint thread = thread_index(), first = thread * EXPERTS_A_THREAD,
+               end = min(first + EXPERTS_A_THREAD, p.experts);
     uint own = 0, tile = 0, all_tiles = 0;
     for (uint expert = first; expert < end; expert++) own += divide_up(counts[expert], p.tile_tokens);
     tile_counts[thread] = own;

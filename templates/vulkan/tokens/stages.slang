@@ -1,6 +1,6 @@
-// Where mmvq.slang finds its tokens' records. They pass through shared memory in stages of STAGED_PANELS panels, and each
-// stage is fetched into registers while the one before it is multiplied. With ROUNDS, the workgroup makes the records
-// from x itself. With no STAGED_PANELS, they are read where prepare_int8.slang has left them.
+// Where mmvq.slang finds its tokens' records. They pass through shared memory in stages of STAGED_PANELS panels, and
+// each stage is fetched into registers while the one before it is multiplied. With ROUNDS, the workgroup makes the
+// records from x itself. With no STAGED_PANELS, they are read where prepare_int8.slang has left them.
 #pragma once
 #include "int8.slang"
 #include "token_tiles.slang"
@@ -28,7 +28,8 @@ struct Stage {
     [mutating] QGEN_DEVICE void fetch(TokenTile tile, uint first_panel) {
         QGEN_INNER for (uint turn = 0; turn < TURNS; turn++) {
             const uint i = turn * THREADS + thread_index();
-            values[turn].load(p.type, input_of(tile.first + min(i / CHUNKS, tile.count - 1)), 32 * first_panel + i % CHUNKS);
+            values[turn].load(p.type, input_of(tile.first + min(i / CHUNKS, tile.count - 1)),
+                              32 * first_panel + i % CHUNKS);
         }
     }
 
@@ -61,7 +62,8 @@ struct Stage {
 
     QGEN_DEVICE void put(uint first_panel) {
         QGEN_INNER for (uint turn = 0; turn < TURNS; turn++)
-            if (turn * THREADS + thread_index() < STAGE_PIECES) shared_pieces[turn * THREADS + thread_index()] = pieces[turn];
+            if (turn * THREADS + thread_index() < STAGE_PIECES)
+                shared_pieces[turn * THREADS + thread_index()] = pieces[turn];
     }
 };
 #endif
