@@ -11,6 +11,7 @@ from qgen.codegen.errors import Error
 from qgen.codegen.format import Format
 from qgen.codegen.targets.vulkan.target import VULKAN
 from qgen.gguf.file import GgufFile
+from qgen.models.launches import plain_products
 from qgen.runtime.cache import cache_folder
 from qgen.runtime.problem import Problem
 from qgen.runtime.vulkan import compiler, export
@@ -23,12 +24,7 @@ def build_vulkan(formats: list[Format], models: list[GgufFile], arguments: argpa
         raise Error("--compiler chooses among CUDA's; the shaders are compiled by Slang")
     gpus = [typical_gpu(arch) for arch in dict.fromkeys(arguments.arch)] if arguments.arch else _own_gpus()
     large_layers = [Problem(fmt, rows=4096, columns=14336, tokens=1) for fmt in formats]
-    matrices = large_layers + [
-        Problem(fmt, tensor.shape[-2], tensor.shape[-1], tokens=1, experts=sum(tensor.shape[:-2]))
-        for model in models
-        for tensor, fmt in options.matrices_of(model)
-        if len(tensor.shape) <= 3
-    ]
+    matrices = large_layers + [problem for model in models for problem in plain_products(options.matrices_of(model))]
     plans, written = (export.plans_of(some, gpus) for some in (matrices, matrices if arguments.out else large_layers))
     check_names(written)
     files = {path: text.encode() for path, text in export.text_files(written, MARK).items()}

@@ -8,7 +8,7 @@ from qgen.cli.terminal import print_table, say, shape_text, tracked
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format
 from qgen.gguf.file import GgufFile
-from qgen.models.launches import Products, launches_of
+from qgen.models.launches import Products, launches_of, plain_products
 from qgen.runtime.cuda.backend import CudaBackend
 from qgen.runtime.cuda.step.tuning import Tuned, tune_span
 from qgen.runtime.device import Device
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
             continue
         matrices = options.matrices_of(source)
         if is_vulkan(arguments.device):
-            products += [Problem(fmt, t.shape[0], t.shape[1], tokens=1) for t, fmt in matrices if len(t.shape) == 2]
+            products += [problem for problem in plain_products(matrices) if not problem.experts]
         elif isinstance(launches := launches_of(source), Products):
             say(f"The fused step cannot run {source.paths[0]}, so each matrix is tuned alone: {launches.reason}")
             products += [problem for problem in launches.problems if not problem.experts]

@@ -30,6 +30,11 @@ def quantized_matrices(file: GgufFile) -> list[tuple[Tensor, Format]]:
     return [(tensor, tensor.format) for tensor in known if tensor.format]
 
 
+def plain_products(matrices: list[tuple[Tensor, Format]]) -> list[Problem]:
+    """One token times each matrix or stack of experts, with nothing fused."""
+    return list(dict.fromkeys(_product(fmt, tensor.shape) for tensor, fmt in matrices if len(tensor.shape) <= 3))
+
+
 def launches_of(file: GgufFile) -> Transformer | Products:
     try:
         import qgen.torch  # noqa: F401 (it says which extra is missing)
@@ -39,8 +44,7 @@ def launches_of(file: GgufFile) -> Transformer | Products:
 
         model = build_model(file, "meta", None, packed=True)
     except Error as error:
-        found = [_product(fmt, tensor.shape) for tensor, fmt in quantized_matrices(file) if len(tensor.shape) <= 3]
-        return Products(list(dict.fromkeys(found)), str(error))
+        return Products(plain_products(quantized_matrices(file)), str(error))
     try:
         return Structure(model, Nowhere()).transformer
     except Unfit as reason:
