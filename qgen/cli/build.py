@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 from qgen.cli import options
-from qgen.cli.build_vulkan import build_vulkan
 from qgen.cli.generated import MARK, check_names, write_generated
 from qgen.cli.outputs import add_force
 from qgen.cli.terminal import in_parallel, print_table, say, size_text
@@ -53,14 +52,13 @@ def run(arguments: argparse.Namespace) -> None:
     if models and not compiles and not arguments.out:
         raise Error("a model has source files only with --out, so --check and --source-only need that")
     if arguments.target == "vulkan":
+        from qgen.cli.build_vulkan import build_vulkan  # not at the start of every command
+
         return build_vulkan(formats, models, arguments)
     models_formats = [fmt for model in models for _, fmt in options.matrices_of(model)]
     gpus = [typical_gpu(arch) for arch in dict.fromkeys(arguments.arch)] if arguments.arch else [_own_gpu()]
     to_write = list(dict.fromkeys(formats + models_formats if arguments.out else formats))
-    check_names(to_write)
-    files = {path: text.encode() for path, text in source_files(to_write, gpus).items()}
-    folder = arguments.out or Path("generated")
-    outcome = write_generated(folder, files, check=arguments.check, force=arguments.force) if to_write else None
+    outcome = _write_source(to_write, gpus, arguments) if to_write else None
     if compiles:
         _compile(formats, models, gpus, arguments.compiler)
     if outcome:
@@ -82,6 +80,12 @@ def usual_kernels(fmt: Format, gpu: Gpu) -> list[Kernel]:
     plans = [plan_by_rule(gpu, Problem(fmt, rows=4096, columns=14336, tokens=tokens)) for tokens in _TOKENS]
     products = dict.fromkeys(launch.kernel for plan in plans for launch in plan.launches if launch.kernel.format)
     return [kernels.row_gains(fmt), kernels.dequantize(fmt), *products]
+
+
+def _write_source(formats: list[Format], gpus: list[Gpu], arguments: argparse.Namespace) -> str:
+    check_names(formats)
+    files = {path: text.encode() for path, text in source_files(formats, gpus).items()}
+    return write_generated(arguments.out or Path("generated"), files, check=arguments.check, force=arguments.force)
 
 
 def _own_gpu() -> Gpu:

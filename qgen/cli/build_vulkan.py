@@ -25,7 +25,8 @@ def build_vulkan(formats: list[Format], models: list[GgufFile], arguments: argpa
     gpus = [typical_gpu(arch) for arch in dict.fromkeys(arguments.arch)] if arguments.arch else _own_gpus()
     large_layers = [Problem(fmt, rows=4096, columns=14336, tokens=1) for fmt in formats]
     matrices = large_layers + [problem for model in models for problem in plain_products(options.matrices_of(model))]
-    plans, written = (export.plans_of(some, gpus) for some in (matrices, matrices if arguments.out else large_layers))
+    plans = export.plans_of(matrices, gpus)
+    written = export.plans_of(large_layers, gpus) if models and not arguments.out else plans
     check_names(written)
     files = {path: text.encode() for path, text in export.text_files(written, MARK).items()}
     if not arguments.check and not arguments.source_only:
