@@ -2,11 +2,12 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from ctypes import Structure
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +21,14 @@ if TYPE_CHECKING:
     from qgen.runtime.tuning.search import Tuner
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+Code = TypeVar("Code")  # a kernel or a shader
+
+
+def load_new(wanted: Iterable[Code], loaded: Container[Code], load: Callable[[Code], None]) -> None:
+    """Calls `load` once for each that is new, side by side."""
+    if new := [code for code in dict.fromkeys(wanted) if code not in loaded]:
+        with ThreadPoolExecutor(CORES) as pool:
+            list(pool.map(load, new))
 
 
 @dataclass(eq=False)

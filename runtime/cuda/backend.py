@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from ctypes import Structure
 from typing import Any
 
@@ -18,7 +17,7 @@ from qgen.runtime.cuda.plan.launches import Launch
 from qgen.runtime.cuda.plan.rules import plan_for
 from qgen.runtime.cuda.plan.tune import tuner
 from qgen.runtime.cuda.plan.variants import Variant, look_up_plan
-from qgen.runtime.device import CORES, Buffer, Device
+from qgen.runtime.device import Buffer, Device, load_new
 from qgen.runtime.problem import Plan, Problem, divide_up
 from qgen.runtime.tuning.search import Tuner
 
@@ -77,10 +76,7 @@ class CudaBackend(Device):
         return [(self._functions[launch.kernel], launch) for launch in launches]
 
     def load_kernels(self, wanted: Iterable[Kernel]) -> None:
-        """Compiles those that are new, side by side."""
-        if new := [kernel for kernel in dict.fromkeys(wanted) if kernel not in self._functions]:
-            with ThreadPoolExecutor(CORES) as pool:
-                list(pool.map(self._add, new))
+        load_new(wanted, self._functions, self._add)
 
     def _add(self, kernel: Kernel) -> None:
         binary = self.compiler.build(kernel, self.gpu.arch)

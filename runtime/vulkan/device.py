@@ -8,7 +8,6 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from ctypes import Array as CArray
 from ctypes import Structure
 from dataclasses import replace
@@ -27,7 +26,7 @@ from qgen.codegen.targets.vulkan import shaders
 from qgen.codegen.targets.vulkan.shaders import Shader
 from qgen.codegen.targets.vulkan.source import decoder_files
 from qgen.codegen.targets.vulkan.target import VULKAN
-from qgen.runtime.device import CORES, Buffer, Device
+from qgen.runtime.device import Buffer, Device, load_new
 from qgen.runtime.problem import Plan, Problem, divide_up
 from qgen.runtime.tuning.search import Tuner
 from qgen.runtime.vulkan import compiler, fragments
@@ -196,10 +195,7 @@ class VulkanDevice(Device):
             return self._tables[spec].pointer
 
     def _load(self, wanted: Iterable[Shader]) -> None:
-        """Compiles those that are new, side by side."""
-        if new := [shader for shader in dict.fromkeys(wanted) if shader not in self._loaded]:
-            with ThreadPoolExecutor(CORES) as pool:
-                list(pool.map(self._add, new))
+        load_new(wanted, self._loaded, self._add)
 
     def _add(self, shader: Shader) -> None:
         code = compiler.build(shader, compact=self._adapter.is_cpu)
