@@ -50,7 +50,7 @@ class Device(AbstractContextManager[Any]):
     target: Target
     ordinal: int | None = None  # the number by which CUDA's array libraries know it
     is_emulated = False  # so slow that checks take fewer rows
-    small_batch = 16  # a token has the same bits in any batch of up to so many
+    small_batch: int  # a token has the same bits in any batch of up to so many
     keeps_subnormals = True  # or else it may take a float32 below 2^-126 for zero
 
     @property

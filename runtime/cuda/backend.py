@@ -16,7 +16,7 @@ from qgen.runtime.cuda.plan.dense import dense_launch
 from qgen.runtime.cuda.plan.launches import Launch
 from qgen.runtime.cuda.plan.rules import plan_for
 from qgen.runtime.cuda.plan.tune import tuner
-from qgen.runtime.cuda.plan.variants import Variant, look_up_plan
+from qgen.runtime.cuda.plan.variants import MMVQ_TOKENS, Variant, look_up_plan
 from qgen.runtime.device import Buffer, Device, load_new
 from qgen.runtime.problem import Plan, Problem, divide_up
 from qgen.runtime.tuning.search import Tuner
@@ -26,6 +26,7 @@ Bound = list[tuple[Any, Launch]]  # loaded kernels, and how to launch them
 
 class CudaBackend(Device):
     target = CUDA
+    small_batch = MMVQ_TOKENS
 
     def __init__(self, name: str, gpu: Gpu, compiler: Compiler) -> None:
         self.name, self.gpu, self.compiler = name, gpu, compiler
