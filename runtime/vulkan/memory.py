@@ -34,7 +34,7 @@ class Block:
 
     @property
     def is_unused(self) -> bool:
-        return bool(self.gaps) and self.gaps == [(self.address, self.address + self.size)]
+        return self.gaps == [(self.address, self.address + self.size)]
 
 
 class Memory:
