@@ -80,9 +80,8 @@ class Kind(ABC):
     def current_stream(self, device: Device) -> int:
         return 0
 
-    def take_scratch(self, device: Device, size: int, stream: int) -> tuple[int, object]:
-        """The pointer, and what must be kept until the memory is released."""
-        return device.take_scratch(size, stream), None
+    def take_scratch(self, device: Device, size: int, stream: int) -> int:
+        return device.take_scratch(size, stream)
 
     def release_scratch(self, device: Device, pointer: int, stream: int) -> None:
         device.release_scratch(pointer, stream)
@@ -159,8 +158,11 @@ class Torch(Kind):
         return pointer, _torch_layout(array.shape, array.stride(), array.dtype, pointer & 15), array
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device) -> tuple[Any, int]:
-        same = like.dtype is getattr(self.torch, dtype)  # naming the dtype takes a microsecond
-        result = like.new_empty(shape) if same else like.new_empty(shape, dtype=getattr(self.torch, dtype))
+        # Naming the dtype takes a microsecond, and so does passing the lengths as one tuple.
+        if like.dtype is getattr(self.torch, dtype) and shape:
+            result = like.new_empty(*shape)
+        else:
+            result = like.new_empty(shape, dtype=getattr(self.torch, dtype))
         return result, result.data_ptr()
 
     def is_writable(self, array: Any) -> bool:
@@ -175,13 +177,14 @@ class Torch(Kind):
         stream: int = self.torch._C._cuda_getCurrentRawStream(ordinal)
         return stream
 
-    def take_scratch(self, device: Device, size: int, stream: int) -> tuple[int, object]:
-        """A tensor, since torch would book raw memory to its current GPU, which need not be this one."""
-        memory = self.torch.empty(size, dtype=self.torch.uint8, device=device.ordinal)
-        return memory.data_ptr(), memory
+    def take_scratch(self, device: Device, size: int, stream: int) -> int:
+        """torch books raw memory to its current GPU, which need not be this one."""
+        if self.torch._C._cuda_getDevice() == device.ordinal:
+            return int(self.torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream))
+        return int(self.torch.cuda.caching_allocator_alloc(size, device.ordinal, stream))
 
     def release_scratch(self, device: Device, pointer: int, stream: int) -> None:
-        """Dropping the tensor does it."""
+        self.torch._C._cuda_cudaCachingAllocator_raw_delete(pointer)
 
 
 class CuPy(Kind):

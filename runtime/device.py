@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from ctypes import Structure
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -137,6 +138,10 @@ class Device(AbstractContextManager[Any]):
     @abstractmethod
     def launch(self, bound: Any, arguments: Any, stream: int) -> None:
         """`arguments` is a struct, or an array of a Product for each segment."""
+
+    def launching(self, bound: Any, arguments: Any, stream: int) -> Callable[[], None]:
+        """A function that launches with what `arguments` holds at that time. The caller keeps `arguments` alive."""
+        return partial(self.launch, bound, arguments, stream)
 
     def choose_experts(self, arguments: Any, stream: int) -> None:
         """Runs a Dense of codegen/step_arguments.py."""

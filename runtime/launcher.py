@@ -1,9 +1,9 @@
 """Launches a plan on given arrays. All that is the same from call to call is worked out once."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from qgen.codegen.arguments import ACTIVATION, DIVISOR, GATHER, MAX_DIMENSIONS, OPERANDS, PRODUCT, TYPE, Axes, divisor
 from qgen.codegen.errors import Error
@@ -13,6 +13,14 @@ from qgen.runtime.problem import Plan, round_up
 
 _DIVISORS = {member.name for member in PRODUCT.members if member.type is DIVISOR}
 _PLAIN = {"x", "ids", "norm", "mix", "residual", "y"}  # the operands that the epilogue's PlainEnding provides for
+
+
+class _Call(NamedTuple):
+    """A copy of a launcher's structs, and what launches with them."""
+
+    stream: int
+    structs: list[tuple[Any, list[tuple[int, str, int]]]]  # each segment's, with its shifts
+    launch: Callable[[], None]
 
 
 class Launcher:
@@ -36,18 +44,20 @@ class Launcher:
                 used[name] = Layout.contiguous(layout.shape, layout.dtype)
         firsts = list(accumulate((segment.rows for segment in plan.problem.segments[:-1]), initial=0))
         parts = [_product(plan, index, first, used, members) for index, first in enumerate(firsts)]
-        self._arguments, self._names = (PRODUCT.ctype * len(parts))(*parts), (*layouts, "scratch")
-        # What each segment adds to each pointer.
+        self._arguments = (PRODUCT.ctype * len(parts))(*parts)
+        # For each segment: each pointer's place among the pointers, its name, and what the segment adds to it.
         self._shifts = [
-            [*(first * layout.item_bytes * _has_rows(name) for name, layout in used.items()), own.get("scratch", 0)]
+            [(at, name, first * layout.item_bytes * _has_rows(name)) for at, (name, layout) in enumerate(used.items())]
+            + [(len(used), "scratch", own.get("scratch", 0))]
             for first, own in zip(firsts, plan.members, strict=True)
         ]
+        self._idle: list[_Call] = []  # a thread takes one out while it fills and launches it
 
     def __call__(self, matrices: Sequence[Any], gate: Any, pointers: list[int], stream: int, kind: Kind) -> None:
         """Takes scratch memory from the arrays' library."""
         if not self.scratch_bytes:
             return self.run(matrices, gate, pointers, 0, stream)
-        scratch, _owner = kind.take_scratch(self._device, self.scratch_bytes, stream)
+        scratch = kind.take_scratch(self._device, self.scratch_bytes, stream)
         try:
             self.run(matrices, gate, pointers, scratch, stream)
         finally:
@@ -55,16 +65,27 @@ class Launcher:
 
     def run(self, matrices: Sequence[Any], gate: Any, pointers: list[int], scratch: int, stream: int) -> None:
         """`matrices` and `gate` are Matrix structs, and the pointers are in the order of their layouts."""
-        arguments, pointers = type(self._arguments).from_buffer_copy(self._arguments), [*pointers, scratch]
+        pointers = [*pointers, scratch]
         for index, layout, at in self._copies:
             copy_contiguous(self._device, pointers[index], layout, scratch + at, stream)
             pointers[index] = scratch + at
-        for index, shifts in enumerate(self._shifts):
-            part = arguments[index]
-            part.weights, part.gate = matrices[index], gate
-            for name, pointer, shift in zip(self._names, pointers, shifts):  # noqa: B905 (the keyword takes 0.3 us)
-                setattr(part, name, pointer + shift)
-        self._device.launch(self._bound, arguments, stream)
+        try:
+            call = self._idle.pop()
+        except IndexError:
+            call = self._new_call(stream)
+        if call.stream != stream:
+            call = self._new_call(stream)
+        for segment, (struct, shifts) in enumerate(call.structs):
+            struct.weights, struct.gate = matrices[segment], gate
+            for index, name, shift in shifts:
+                setattr(struct, name, pointers[index] + shift)
+        call.launch()
+        self._idle.append(call)
+
+    def _new_call(self, stream: int) -> _Call:
+        arguments = type(self._arguments).from_buffer_copy(self._arguments)  # its items keep it alive
+        structs = list(zip(arguments, self._shifts, strict=True))
+        return _Call(stream, structs, self._device.launching(self._bound, arguments, stream))
 
 
 def is_readable(name: str, layout: Layout) -> bool:

@@ -56,7 +56,7 @@ def choose_experts(
             if layout != Layout.contiguous(layout.shape, layout.dtype):
                 sizes[name] = math.prod(layout.shape) * layout.item_bytes
         if tokens:
-            scratch, _owner = kind.take_scratch(place, sum(round_up(size, 256) for size in sizes.values()), handle)
+            scratch = kind.take_scratch(place, sum(round_up(size, 256) for size in sizes.values()), handle)
             try:
                 at = scratch
                 for name, size in sizes.items():

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -98,6 +99,12 @@ def shared_staging() -> Iterator[None]:
         _staging.reset(token)
 
 
+@lru_cache(maxsize=4096)
+def _decoding(device: Device, format: Format, rows: int, columns: int, dtype: str) -> Launcher:
+    plan = device.plan_look_up(Problem(format, rows, columns, tokens=rows))
+    return Launcher(device, plan, {"y": Layout.contiguous((rows, columns), dtype)})
+
+
 class Weights:
     """A packed tensor [..., rows, row_bytes], repacked for the kernels and kept on a device."""
 
@@ -138,10 +145,10 @@ class Weights:
             self.buffer = buffer or self.device.allocate(self._layout.size)
         self.matrix, self.description = self._matrix(0), (format, shape)
 
-    def _matrix(self, index: int) -> Any:
-        """The struct Matrix, from one matrix of a stack on."""
+    def _matrix(self, index: int, first_row: int = 0) -> Any:
+        """The struct Matrix, from one matrix of a stack on, and in it from a row on that begins a strip."""
         layout, start = self._layout, self.buffer.pointer
-        strip = index * layout.strips
+        strip = index * layout.strips + first_row // TILE_ROWS
         row_scales = start + layout.row_scales_at + strip * TILE_ROWS * _ROW_SCALE_BYTES
         return MATRIX(tiles=start + strip * layout.strip_bytes, row_scales=row_scales)
 
@@ -182,14 +189,19 @@ class Weights:
     def dequantize(self, dtype: Any = "float32") -> Array:
         """The weights as a NumPy array, decoded on the device."""
         values = np.empty((self._layout.matrices, self.rows, self.columns), type_name(dtype))
-        plan = self.device.plan_look_up(Problem(self.format, self.rows, self.columns, tokens=self.rows))
         with self.device:
-            launcher = Launcher(self.device, plan, {"y": Layout.contiguous(values[0].shape, values.dtype.name)})
             out = self.device.allocate(values[0].nbytes)
             for index, matrix in enumerate(values):
-                launcher.run([self._matrix(index)], self.matrix, [out.pointer], scratch=0, stream=0)
+                self.decode(index, range(self.rows), values.dtype.name, out.pointer, stream=0)
                 self.device.download(out.pointer, matrix)
         return values.reshape(self.shape)
+
+    def decode(self, index: int, rows: range, dtype: str, target: int, stream: int) -> None:
+        """Writes a run of rows of one matrix, which begins with a strip, to memory on the device."""
+        matrix = self._matrix(index, rows.start)
+        with self.device:
+            launcher = _decoding(self.device, self.format, len(rows), self.columns, dtype)
+            launcher.run([matrix], matrix, [target], 0, stream)
 
     def _row_scales(self, headers: Array) -> Array:
         """Each row's factor, and room for its gain."""
@@ -222,7 +234,7 @@ class Weights:
         for index, matrix in enumerate(matrices):
             for first in range(0, self.rows, step):
                 rows = matrix[first : first + step]
-                arguments.tiles = self._matrix(index).tiles + first // TILE_ROWS * self._layout.strip_bytes
+                arguments.tiles = self._matrix(index, first).tiles
                 arguments.rows = len(rows)
                 yield rows, slab.pointer, arguments
         self.device.synchronize()

@@ -9,7 +9,8 @@ from transformers.pytorch_utils import Conv1D
 from qgen.codegen.errors import Error
 from qgen.torch.hooks import is_watched
 from qgen.torch.operators import fused, ops
-from qgen.torch.operators.backends import ACTIVATIONS
+from qgen.torch.operators.backends import ACTIVATIONS, in_dtype
+from qgen.torch.operators.products import Product
 from qgen.torch.packed import Packed
 from qgen.torch.stand_in import StandIn
 
@@ -49,18 +50,21 @@ class Linear(nn.Linear):
         return layer.train(self.training)
 
     def bias_for(self, x: Tensor) -> Tensor | None:
-        return None if self.bias is None else self.bias.to(x.dtype)
+        own = self._parameters  # a parametrized or pruned bias is not among them
+        bias: Tensor | None = own["bias"] if "bias" in own else self.bias  # noqa: SIM401 (the attribute is slow)
+        return None if bias is None else in_dtype(bias, x.dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        return ops.product(input, *self.packed.operands(), self.bias_for(input), None)
+        packed: Any = self._modules["packed"]  # as attributes, a module's parts take a microsecond each
+        data, format, shape = packed.operands()
+        return ops.product(input, data, format, shape, self.bias_for(input))
 
 
 class OutputLayer(Linear):
     """The layer that gives the logits. They are float32 whatever the input is, and its outliers do them no harm."""
 
     def forward(self, input: Tensor) -> Tensor:
-        logits: Tensor = ops.logits(input, *self.packed.operands(), self.bias)
-        return logits
+        return ops.output_product(input, *self.packed.operands(), self.bias)
 
 
 class Embedding(nn.Embedding):
@@ -83,15 +87,14 @@ class Embedding(nn.Embedding):
         return layer.train(self.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        rows: Tensor = ops.embedding(input, *self.packed.operands(), self.packed.like.dtype)
-        return rows
+        return ops.look_up(input, *self.packed.operands(), self.packed.like.dtype)
 
 
 def _fused(x: Tensor, weights: Packed, gate: Packed | None = None, **options: Any) -> Tensor:
     data, format, shape = weights.operands()
     gate_data, gate_format, _ = gate.operands() if gate else (None, None, None)
-    y: Tensor = fused.fused(x, [data], [format], [shape], gate=gate_data, gate_format=gate_format, **options)
-    return y
+    product = Product(x, [data], [format], [shape], gate=gate_data, gate_format=gate_format, **options)
+    return fused.fused_product(product)
 
 
 class LowRank(NamedTuple):

@@ -48,9 +48,10 @@ class Packed(nn.Module):
 
     def operands(self) -> tuple[Tensor, str, tuple[int, ...]]:
         """What the operators in `torch.ops.qgen` take for these weights."""
-        if self.data.is_cuda != (self.data.ndim == 1):  # accelerate moves buffers without asking their modules
-            self.data = self._placed(self.packed(), self.data.device)
-        return self.data, self._key, self.shape
+        data: Any = self._buffers["data"]  # as an attribute, a module's buffer takes a microsecond
+        if data.is_cuda != (data.ndim == 1):  # accelerate moves buffers without asking their modules
+            data = self.data = self._placed(self.packed(), data.device)
+        return data, self._key, self.shape
 
     def packed(self) -> Array:
         """The bytes in GGUF's order."""

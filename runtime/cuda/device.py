@@ -165,12 +165,20 @@ class CudaDevice(CudaBackend):
         return c_void_p(int(function))
 
     def launch(self, bound: Bound, arguments: Any, stream: int) -> None:
-        address = ctypes.addressof(arguments)
+        self.launching(bound, arguments, stream)()
+
+    def launching(self, bound: Bound, arguments: Any, stream: int) -> Callable[[], None]:
+        address, launch_kernel, calls = ctypes.addressof(arguments), self._driver.cuLaunchKernelEx, []
         for function, (_, grid, threads, shared_bytes, idle_bytes, cluster, segment) in bound:
-            pointer, _owner = _configuration(grid, threads, shared_bytes + idle_bytes, cluster, stream, self._overlaps)
-            parameters = byref(c_void_p(address + segment * _PRODUCT_BYTES))
-            if status := self._driver.cuLaunchKernelEx(pointer, function, parameters, None):
-                check((cuda.CUresult(status),))
+            pointer, owner = _configuration(grid, threads, shared_bytes + idle_bytes, cluster, stream, self._overlaps)
+            calls.append((pointer, function, byref(c_void_p(address + segment * _PRODUCT_BYTES)), owner))
+
+        def launch() -> None:
+            for configuration, function, parameters, _owner in calls:
+                if status := launch_kernel(configuration, function, parameters, None):
+                    check((cuda.CUresult(status),))
+
+        return launch
 
     def recorded(self, record: Callable[[int], None], on: int | None = None) -> Callable[[int], None]:
         graph = graphs.captured(record, on)

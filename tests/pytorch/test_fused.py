@@ -9,6 +9,7 @@ import qgen
 from qgen.runtime import operations
 from qgen.torch import Experts, Packed
 from qgen.torch.operators import backends
+from qgen.torch.operators.products import Product
 
 OPS = torch.ops.qgen
 WEIGHTINGS = ["softmax_of_chosen", "softmax", "sigmoid"]
@@ -210,13 +211,13 @@ def test_cuda_graphs():
         assert torch.equal(y, expected)
 
 
-def test_experts_mix_inside_their_last_product_unless_they_train():
+def test_experts_mix_inside_their_last_product_unless_they_train(monkeypatch):
     experts = Experts(packed("Q4_0", 3, 256), packed("Q8_0", 3, 256), packed("Q8_0", 3, 256))
     x, ids, mix = torch.randn(2, 256), torch.tensor([[0, 2], [1, 0]]), torch.rand(2, 2)
-    with torch.profiler.profile() as profile:
-        y = experts(x, ids, mix)
-    inner = [event.name for event in profile.events() if event.name in ("qgen::_run_product", "qgen::matmul_experts")]
-    assert inner == ["qgen::_run_product"] * 2
+    run, products = Product.run, []
+    monkeypatch.setattr(Product, "run", lambda product, out: (products.append(product), run(product, out)))
+    y = experts(x, ids, mix)
+    assert [product.mix is mix for product in products] == [False, True]
     trained = experts(x, ids, mix.requires_grad_())
     assert trained.requires_grad
     assert_near(trained, y.double(), 1e-5)

@@ -6,6 +6,7 @@ from support import open_or_skip
 
 import qgen
 from qgen.runtime import operations
+from qgen.runtime.arrays import NumPy
 from qgen.runtime.weights import Weights
 from qgen.torch import Linear, Packed
 from qgen.torch.layers import OutputLayer
@@ -17,14 +18,14 @@ FORMAT = qgen.load_format("Q8_0")
 @pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 def run_as(request, monkeypatch):
     """Makes layers run an architecture's kernels. Gives their torch device, and a list of each product's tokens."""
-    matmul, mm, launched = operations.matmul, torch.mm, []
+    linear, mm, launched = operations.linear, torch.mm, []
 
-    def counted(x, weights, *, bias, **_):
+    def counted(x, weights, bias, kind):
         launched.append(x.numel() // x.shape[-1])
         if x.is_cuda:
-            return matmul(x, weights, bias=bias)
+            return linear(x, weights, bias, kind)
         return torch.from_numpy(
-            matmul(x.detach().numpy(), weights, bias=bias if bias is None else bias.detach().numpy())
+            linear(x.detach().numpy(), weights, bias if bias is None else bias.detach().numpy(), NumPy())
         )
 
     def choose(arch):
@@ -42,7 +43,7 @@ def run_as(request, monkeypatch):
         return "cpu" if request.param == "emulator" else "cuda", launched
 
     monkeypatch.setattr(backends.Stored, "runs_kernels", True)
-    monkeypatch.setattr(operations, "matmul", counted)
+    monkeypatch.setattr(operations, "linear", counted)
     if request.param == "emulator":  # torch has `out_dtype` only on a GPU
         monkeypatch.setattr(torch, "mm", lambda a, b, out_dtype: mm(a.to(out_dtype), b.to(out_dtype)))
     return choose

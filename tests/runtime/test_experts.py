@@ -87,3 +87,13 @@ def test_bad_arguments_are_refused():
     ]:
         with pytest.raises(qgen.Error, match=cause):
             call()
+
+
+def test_a_run_of_one_experts_rows_is_decoded(device):
+    weights, values = matrix("IQ4_KS", 40, 512, device, experts=3)  # each row has a scale of its own
+    found = np.empty((21, 512), np.float32)
+    with device:
+        target = device.allocate(found.nbytes)
+        weights.decode(2, range(16, 37), "float32", target.pointer, stream=0)
+        device.download(target.pointer, found)
+    np.testing.assert_array_equal(found, values[2, 16:37])

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,11 +12,12 @@ from torch.nn import functional
 
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format
+from qgen.codegen.language.expressions import Array
 from qgen.codegen.lowering.tile import TILE_ROWS
 from qgen.runtime import operations
+from qgen.runtime.arrays import Torch, type_name
 from qgen.runtime.device import Buffer
-from qgen.runtime.problem import round_up
-from qgen.runtime.weights import Weights
+from qgen.runtime.weights import MAX_LENGTH, Weights
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -24,6 +25,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
 _SLAB_WEIGHTS = {"cpu": 1 << 22, "cuda": 1 << 25}
+_TENSORS = Torch()
 _formats: dict[str, Format] = {}
 
 
@@ -46,24 +48,31 @@ class Stored(NamedTuple):
         return self.data.is_cuda
 
     def weights(self) -> Weights:
-        return _weights(self.data.data_ptr(), self.data.shape, self.data.get_device(), self.format, self.shape)
+        data, format, shape = self
+        return _weights(data.data_ptr(), data.shape, data.get_device(), format, shape)
 
-    def slabs(self, expert: int, dtype: torch.dtype, most_rows: int | None = None) -> Iterator[tuple[slice, Tensor]]:
+    def slabs(self, expert: int, dtype: torch.dtype, most_rows: int = MAX_LENGTH) -> Iterator[tuple[slice, Tensor]]:
+        """Decodes one matrix, some whole strips at a time."""
         rows, columns = self.shape[-2:]
-        step = max(1, min(most_rows or rows, _SLAB_WEIGHTS[self.data.device.type] // columns))
+        most_rows = min(most_rows, _SLAB_WEIGHTS["cuda" if self.data.is_cuda else "cpu"] // columns)
+        step = TILE_ROWS * max(1, most_rows // TILE_ROWS)
         for first in range(0, rows, step):
-            ids = torch.arange(first, min(first + step, rows), device=self.data.device)
-            yield slice(first, first + step), self.rows(ids, dtype, expert)
+            yield slice(first, first + step), self._slab(expert, range(first, min(first + step, rows)), dtype)
 
-    def rows(self, ids: Tensor, dtype: torch.dtype, expert: int = 0) -> Tensor:
-        *experts, rows, columns = self.shape
-        if self.data.is_cuda and not experts:
+    def _slab(self, expert: int, rows: range, dtype: torch.dtype) -> Tensor:
+        if not self.data.is_cuda:
+            return self._decoded_on_cpu(expert, slice(rows.start, rows.stop), dtype)
+        weights, slab = self.weights(), self.data.new_empty(len(rows), self.shape[-1], dtype=dtype)
+        weights.decode(expert, rows, type_name(dtype), slab.data_ptr(), _TENSORS.current_stream(weights.device))
+        return slab
+
+    def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        if self.data.is_cuda:
             return operations.embedding(ids, self.weights(), dtype=dtype)
-        if self.data.is_cuda:  # as tiles, a stack is one matrix in which each expert has whole strips
-            flat = self._replace(shape=(experts[0] * round_up(rows, TILE_ROWS), columns))
-            return flat.rows(ids + expert * round_up(rows, TILE_ROWS), dtype)
-        chosen = operations.checked_ids(_on_cpu(ids).numpy(), 0, rows, "row")
-        packed = self.data.numpy().reshape(math.prod(experts), rows, -1)[expert, chosen]
+        return self._decoded_on_cpu(0, operations.checked_ids(_on_cpu(ids).numpy(), 0, self.shape[-2], "row"), dtype)
+
+    def _decoded_on_cpu(self, expert: int, rows: slice | Array, dtype: torch.dtype) -> Tensor:
+        packed = self.data.numpy().reshape(math.prod(self.shape[:-2]), self.shape[-2], -1)[expert, rows]
         return torch.from_numpy(_formats[self.format].dequantize(packed)).to(dtype)
 
 
@@ -81,11 +90,20 @@ def _on_cpu(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`to` takes a microsecond even if it has nothing to do."""
+    return x if x.dtype is dtype else x.to(dtype)
+
+
 def multiply(x: Tensor, ids: Tensor | None, weights: Stored, bias: Tensor | None) -> Tensor:
     if not weights.runs_kernels:
         return _on_the_cpu(x, ids, weights, bias).to(x.dtype)
     if ids is None:
-        return operations.matmul(x, weights.weights(), bias=bias)
+        return operations.linear(x, weights.weights(), bias, _TENSORS)
     return operations.matmul_experts(x, weights.weights(), ids, bias=bias)
 
 
@@ -93,7 +111,7 @@ def _on_the_cpu(x: Tensor, ids: Tensor | None, weights: Stored, bias: Tensor | N
     *experts, rows, columns = weights.shape
     if x.shape[-1:] != (columns,):
         raise Error(f"the weights have {columns} columns, but x has the shape {list(x.shape)}")
-    x = _on_cpu(x).to(torch.promote_types(x.dtype, torch.float32))
+    x = widened(_on_cpu(x))
 
     def product(tokens: Tensor, expert: int) -> Tensor:
         y = torch.cat([tokens @ slab.T for _, slab in weights.slabs(expert, x.dtype)], dim=-1)
@@ -112,9 +130,12 @@ def multiply_back(gradient: Tensor, ids: Tensor | None, weights: Stored) -> Tens
     """gradient @ W. With experts it waits for the GPU, to learn which are in use."""
 
     def product(tokens: Tensor, expert: int) -> Tensor:
-        parts = (tokens[..., rows] @ slab for rows, slab in weights.slabs(expert, gradient.dtype))
-        total = next(parts).to(torch.promote_types(gradient.dtype, torch.float32))
-        return sum(parts, total).to(gradient.dtype)
+        total: Any = None
+        for index, (rows, slab) in enumerate(weights.slabs(expert, gradient.dtype)):
+            part = (tokens if slab.shape[0] == tokens.shape[-1] else tokens[..., rows]) @ slab
+            # The parts are added up in float32, in which torch makes a single addition by itself.
+            total = part if index == 0 else (total if index == 1 else widened(total)) + part
+        return in_dtype(total, gradient.dtype)
 
     if ids is None:
         return product(gradient, 0).contiguous()

@@ -15,6 +15,7 @@ from qgen.codegen.errors import Error
 from qgen.runtime import routing
 from qgen.runtime.signatures import check_eps
 from qgen.torch.operators import ops
+from qgen.torch.operators.eager import is_eager
 from qgen.torch.operators.products import Product, check_floats, normed
 
 # The fields of `Product`, as torch's schemas spell them.
@@ -45,11 +46,24 @@ def _needs_gradient(*arguments: object) -> bool:
 
 @_composite("fused", f"({_PRODUCT}) -> Tensor")
 def fused(*arguments: Any) -> Tensor:
-    product = Product(*arguments)
+    return _result(Product(*arguments), directly=False)
+
+
+def fused_product(product: Product) -> Tensor:
+    """What the layers call in the place of `fused`."""
+    y: Tensor = _result(product, directly=True) if is_eager(*product.tensors) else fused(*product)
+    return y
+
+
+def _result(product: Product, directly: bool) -> Tensor:
     shape, dtype = product.checked_shape(), _result_dtype(product)
     if _needs_gradient(*product):
         return _with_gradients(product).to(dtype)
-    _run_product(y := product.x.new_empty(shape, dtype=dtype), *product)
+    y = product.x.new_empty(shape, dtype=dtype)
+    if directly:
+        product.run(y)
+    else:
+        _run_product(y, *product)
     return y
 
 

@@ -1,16 +1,18 @@
 """The plain operators. Each takes a `Packed`'s `operands()`: its data, its format's key and its shape."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.library import custom_op
 
 from qgen.torch.operators import backends
-from qgen.torch.operators.backends import ACTIVATIONS, Stored
+from qgen.torch.operators.backends import ACTIVATIONS, Stored, in_dtype
+from qgen.torch.operators.eager import is_eager
 from qgen.torch.operators.logits import float32_logits
-from qgen.torch.operators.products import Product
+from qgen.torch.operators.products import Multiply, Product
 
 
 @custom_op("qgen::matmul", mutates_args=())
@@ -56,15 +58,6 @@ def matmul_back(gradient: Tensor, data: Tensor, format: str, shape: Sequence[int
     return backends.multiply_back(gradient, ids, Stored(data, format, tuple(shape)))
 
 
-def product(
-    x: Tensor, data: Tensor, format: str, shape: Sequence[int], bias: Tensor | None, ids: Tensor | None
-) -> Tensor:
-    y: Tensor = (
-        matmul(x, data, format, shape, bias) if ids is None else matmul_experts(x, data, format, shape, bias, ids)
-    )
-    return y
-
-
 # ---- Shapes, for tracing
 
 
@@ -86,50 +79,52 @@ matmul_back.register_fake(
 # ---- Gradients. A product keeps only its packed weights and ids; a gated one also keeps its inputs, and runs again.
 
 
-class _Inputs(NamedTuple):
-    """The arguments of `gated`. Those of every other product are the first few of them."""
-
-    x: Any
-    data: Any
-    format: Any
-    shape: Any
-    bias: Any
-    ids: Any = None
-    gate: Any = None
-    gate_bias: Any = None
-    activation: Any = None
-
-
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    given = _Inputs(*inputs)
-    ctx.format, ctx.shape, ctx.activation = given.format, given.shape, given.activation
-    ctx.x_shape, ctx.x_dtype = given.x.shape, given.x.dtype
-    to_run_again = () if given.gate is None else (given.x, given.bias, given.gate, given.gate_bias)
-    ctx.save_for_backward(given.data, given.ids, *to_run_again)
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
+    x, data, format, shape, _, *ids = inputs
+    ctx.description = format, shape, x.shape, x.dtype
+    ctx.save_for_backward(data, ids[0] if ids else None)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    data, ids, *kept = ctx.saved_tensors
-    needs = _Inputs(*ctx.needs_input_grad)
-    branches = {"bias": (data, gradient)}  # by the name of a bias: its weights, and the gradient of their product
-    if kept:
-        x, bias, gate, gate_bias = kept
-        up, gating = (product(x, w, ctx.format, ctx.shape, b, ids) for w, b in ((data, bias), (gate, gate_bias)))
-        branches = {
-            "bias": (data, gradient * ACTIVATIONS[ctx.activation](gating)),
-            "gate_bias": (gate, _activation_back(ctx.activation, gradient * up, gating)),
-        }
-    found = {
-        name: _bias_gradient(part.reshape(-1, ctx.shape[-2]), ids, ctx.shape)
-        for name, (_, part) in branches.items()
-        if getattr(needs, name)
-    }
-    if needs.x:
-        first, *others = (
-            matmul_back(part.to(ctx.x_dtype), w, ctx.format, ctx.shape, ids) for w, part in branches.values()
-        )
-        found["x"] = sum(others, first).sum_to_size(ctx.x_shape)
-    return tuple(found.get(name) for name in _Inputs._fields[: len(ctx.needs_input_grad)])
+    data, ids = ctx.saved_tensors
+    needs_x, _, _, _, needs_bias, *for_ids = ctx.needs_input_grad
+    x_gradient, bias_gradient = _gradients(ctx, gradient, data, ids, needs_x, needs_bias)
+    return x_gradient, None, None, None, bias_gradient, *[None] * len(for_ids)
+
+
+def _keep_gated(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, data, format, shape, bias, ids, gate, gate_bias, ctx.activation = inputs
+    ctx.description = format, shape, x.shape, x.dtype
+    ctx.save_for_backward(data, ids, x, bias, gate, gate_bias)
+
+
+def _gated_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    data, ids, x, bias, gate, gate_bias = ctx.saved_tensors
+    format, shape, *_ = ctx.description
+    needs_x, _, _, _, needs_bias, _, _, needs_gate_bias, _ = ctx.needs_input_grad
+    up, gating = product(x, data, format, shape, bias, ids), product(x, gate, format, shape, gate_bias, ids)
+    of_up = gradient * ACTIVATIONS[ctx.activation](gating)
+    of_gating = _activation_back(ctx.activation, gradient * up, gating)
+    through_up, bias_gradient = _gradients(ctx, of_up, data, ids, needs_x, needs_bias)
+    through_gate, gate_bias_gradient = _gradients(ctx, of_gating, gate, ids, needs_x, needs_gate_bias)
+    x_gradient = None if through_up is None or through_gate is None else through_up + through_gate
+    return x_gradient, None, None, None, bias_gradient, None, None, gate_bias_gradient, None
+
+
+def _gradients(
+    ctx: Any, gradient: Tensor, data: Tensor, ids: Tensor | None, needs_x: bool, needs_bias: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of x and of the bias, from that of one product."""
+    format, shape, x_shape, x_dtype = ctx.description
+    bias_gradient = _bias_gradient(gradient.reshape(-1, shape[-2]), ids, shape) if needs_bias else None
+    if not needs_x:
+        return None, bias_gradient
+    gradient = in_dtype(gradient, x_dtype)
+    if is_eager(gradient, data, ids):
+        x_gradient = backends.multiply_back(gradient, ids, Stored(data, format, tuple(shape)))
+    else:
+        x_gradient = matmul_back(gradient, data, format, shape, ids)
+    return x_gradient if ids is None else x_gradient.sum_to_size(x_shape), bias_gradient
 
 
 def _activation_back(activation: str, gradient: Tensor, gating: Tensor) -> Any:
@@ -144,20 +139,70 @@ def _bias_gradient(gradient: Tensor, ids: Tensor | None, shape: Sequence[int]) -
     return (torch.arange(shape[0], device=ids.device)[:, None] == ids.reshape(-1)).to(gradient.dtype) @ gradient
 
 
+for _op in (matmul, logits, matmul_experts):
+    _op.register_autograd(_backward, setup_context=_keep)
+gated.register_autograd(_gated_backward, setup_context=_keep_gated)
+
+
 # ---- Autocast. `register_autocast` would fix the dtype; this follows the one that is set.
 
 
-def _autocasting(op: Any, device: str) -> Any:
-    def call(*inputs: Any) -> Any:
-        dtype = torch.get_autocast_dtype(device)
-        with torch.autocast(device, enabled=False):
-            return op(*(v.to(dtype) if isinstance(v, Tensor) and v.is_floating_point() else v for v in inputs))
-
-    return call
+def _autocast(device: str, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    dtype = torch.get_autocast_dtype(device)
+    with torch._C._DisableAutocast():
+        return function(*[in_dtype(v, dtype) if isinstance(v, Tensor) and v.is_floating_point() else v for v in inputs])
 
 
 _library = torch.library.Library("qgen", "FRAGMENT")  # type: ignore[no-untyped-call]
 for _name, _op in {"matmul": matmul, "logits": logits, "matmul_experts": matmul_experts, "gated": gated}.items():
-    _op.register_autograd(_backward, setup_context=_keep)
     for _device in ("cpu", "cuda"):
-        _library.impl(_name, _autocasting(_op, _device), f"Autocast{_device.upper()}")  # type: ignore[no-untyped-call]
+        _kernel = partial(_autocast, _device, _op)
+        _library.impl(_name, _kernel, f"Autocast{_device.upper()}")  # type: ignore[no-untyped-call]
+
+
+# ---- What the layers call. In eager mode they do an operator's work themselves, because the dispatcher takes longer
+# than a small product.
+
+
+def _with_eager_way(operator: Callable[..., Tensor], multiply: Multiply) -> Callable[..., Tensor]:
+    """`multiply` does the work of `operator`, which takes the same arguments as the function that is returned."""
+
+    class QgenProduct(torch.autograd.Function):
+        backward = staticmethod(_backward)
+
+        @staticmethod
+        def forward(ctx: Any, *inputs: Any) -> Tensor:
+            _keep(ctx, inputs)
+            x, data, format, shape, bias, ids = inputs
+            return multiply(x, ids, Stored(data, format, tuple(shape)), bias)
+
+    # What `Function.apply` adds to this is for functorch, which is not eager mode.
+    recorded: Callable[..., Tensor] = super(torch.autograd.Function, QgenProduct).apply
+
+    def call(
+        x: Tensor, data: Tensor, format: str, shape: Sequence[int], bias: Tensor | None, ids: Tensor | None = None
+    ) -> Tensor:
+        if not is_eager(x, data, bias, ids):
+            return operator(x, data, format, shape, bias, ids=ids)
+        if torch.is_autocast_enabled(device := "cuda" if x.is_cuda else "cpu"):
+            return _autocast(device, call, x, data, format, shape, bias, ids)
+        if (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled():
+            return recorded(x, data, format, shape, bias, ids)
+        return multiply(x, ids, Stored(data, format, tuple(shape)), bias)
+
+    return call
+
+
+product = _with_eager_way(
+    lambda *inputs, ids: matmul(*inputs) if ids is None else matmul_experts(*inputs, ids), backends.multiply
+)
+output_product = _with_eager_way(
+    lambda *inputs, ids: logits(*inputs), lambda x, ids, weights, bias: float32_logits(x, weights, bias)
+)
+
+
+def look_up(ids: Tensor, data: Tensor, format: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    if is_eager(ids, data):
+        return Stored(data, format, tuple(shape)).rows(ids, dtype)
+    rows: Tensor = embedding(ids, data, format, shape, dtype)
+    return rows

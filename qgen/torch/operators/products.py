@@ -11,13 +11,9 @@ from qgen.codegen.errors import Error
 from qgen.runtime import operations
 from qgen.runtime.signatures import MAX_SEGMENTS, check_eps
 from qgen.torch.operators import backends
-from qgen.torch.operators.backends import ACTIVATIONS, Stored
+from qgen.torch.operators.backends import ACTIVATIONS, Stored, widened
 
 Multiply = Callable[[Tensor, Tensor | None, Stored, Tensor | None], Tensor]  # of x, ids, weights and bias
-
-
-def widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def normed(x: Tensor, gains: Tensor | None, eps: float) -> Tensor:
@@ -57,6 +53,10 @@ class Product(NamedTuple):
         if self.gate is None or self.gate_format is None:
             return None
         return Stored(self.gate, self.gate_format, tuple(self.shapes[0]))
+
+    @property
+    def tensors(self) -> list[Tensor | None]:
+        return [self.x, *self.data, self.ids, self.norm, self.bias, self.gate, self.gate_bias, self.mix, self.residual]
 
     def checked_shape(self) -> tuple[int, ...]:
         """The result's shape, if the arguments fit each other."""

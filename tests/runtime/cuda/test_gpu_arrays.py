@@ -165,16 +165,20 @@ def test_out_may_be_a_slice_or_any_of_the_inputs(torch, square, tokens):
         qgen.matmul(x, square, out=torch.zeros(tokens, 4096, 2).cuda()[..., 0])
 
 
-def test_torchs_scratch_is_asked_of_the_weights_gpu(torch, monkeypatch):
+@pytest.mark.parametrize("seems_current", [True, False])
+def test_torchs_scratch_is_asked_of_the_weights_gpu(seems_current, torch, monkeypatch):
     """The last GPU is not the current one, wherever there are several."""
     last = torch.cuda.device_count() - 1
     weights, _ = matrix("Q4_0", 16, 4096, f"cuda:{last}")
-    x, empty, asked = torch.ones(512, 4096, device=last), torch.empty, []
-    monkeypatch.setattr(torch, "empty", lambda *size, **more: (asked.append(more["device"]), empty(*size, **more))[1])
+    x = torch.ones(512, 4096, device=last)
+    before = torch.cuda.memory_allocated(last)
     torch.cuda.reset_peak_memory_stats(last)
-    qgen.matmul(x, weights)
-    assert asked == [last]
-    assert torch.cuda.max_memory_allocated(last) - torch.cuda.memory_allocated(last) > x.numel()
+    with monkeypatch.context() as patch:
+        if not seems_current:
+            patch.setattr(torch._C, "_cuda_getDevice", lambda: last + 1)
+        qgen.matmul(x, weights)
+    assert torch.cuda.max_memory_allocated(last) - before > x.numel()
+    assert torch.cuda.memory_allocated(last) == before
 
 
 def test_a_gpu_without_memory_pools(cupy, square, monkeypatch):
