@@ -51,9 +51,10 @@ def test_each_architecture(arch, changes, tmp_path, place):
     assert model.generate(IDS.to(place), max_new_tokens=3, min_new_tokens=3).shape == (1, IDS.shape[1] + 3)
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
 def test_a_real_model_agrees_with_transformers_own_loader(name, monkeypatch):
-    monkeypatch.setattr(gguf, "GGUFReader", cache(gguf.GGUFReader))  # transformers reads the vocabulary again and again
+    for slow in ("GGUFReader", "get_tensor_name_map"):  # transformers calls each again and again
+        monkeypatch.setattr(gguf, slow, cache(getattr(gguf, slow)))
     path = real_model(name, "Q4_K_M")
     reference = transformers.AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
     ids = load_tokenizer(path)(english(300), return_tensors="pt").input_ids
