@@ -82,6 +82,16 @@ class Launcher:
         call.launch()
         self._idle.append(call)
 
+    @property
+    def takes_pointers_as_they_are(self) -> bool:
+        return not self._copies and len(self._shifts) == 1 and not any(shift for *_, shift in self._shifts[0])
+
+    def for_matrix(self, matrix: Any, stream: int) -> tuple[Any, Callable[[], None]]:
+        """If it takes pointers as they are: a struct into which the caller writes them, and what launches it."""
+        _, ((struct, _),), launch = self._new_call(stream)
+        struct.weights = struct.gate = matrix
+        return struct, launch
+
     def _new_call(self, stream: int) -> _Call:
         arguments = type(self._arguments).from_buffer_copy(self._arguments)  # its items keep it alive
         structs = list(zip(arguments, self._shifts, strict=True))

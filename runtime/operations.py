@@ -49,23 +49,12 @@ def matmul(
     return result
 
 
-def linear(x: ArrayT, weights: Weights, bias: ArrayT | None, kind: Kind) -> ArrayT:
-    """`matmul` with no option but a bias, for a caller who knows the arrays' kind. It takes less of the host's time."""
-    device = weights.device
-    if len(weights.shape) != 2 or not device.is_current():
-        return matmul(x, weights, bias=bias)
-    x_pointer, x_layout, _x_owner = kind.view(x, device)
-    pointers, layouts = [x_pointer], [("x", x_layout)]
-    if bias is not None:
-        bias_pointer, bias_layout, _bias_owner = kind.view(bias, device)
-        pointers.append(bias_pointer)
-        layouts.append(("bias", bias_layout))
+def plain_launcher(x: ArrayT, weights: Weights, bias: ArrayT | None) -> tuple[Launcher | None, tuple[int, ...]]:
+    """What `matmul` would launch with no option but a bias, and the shape of its result."""
+    device = _checked(weights, 2).device
+    _, layouts, _ = views(kind_of(x), device, {"x": x, "bias": bias})
     launcher, y = _launcher(device, (weights.description,), None, 0.0, False, (), *layouts)
-    result, y_pointer = kind.empty(x, y.shape, y.dtype, device)
-    if launcher:
-        launcher([weights.matrix], weights.matrix, [*pointers, y_pointer], kind.current_stream(device), kind)
-    finished: ArrayT = kind.finish(result, device)
-    return finished
+    return launcher, y.shape
 
 
 def matmul_experts(

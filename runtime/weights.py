@@ -192,16 +192,14 @@ class Weights:
         with self.device:
             out = self.device.allocate(values[0].nbytes)
             for index, matrix in enumerate(values):
-                self.decode(index, range(self.rows), values.dtype.name, out.pointer, stream=0)
+                launcher, struct = self.decoding(index, range(self.rows), values.dtype.name)
+                launcher.run([struct], struct, [out.pointer], scratch=0, stream=0)
                 self.device.download(out.pointer, matrix)
         return values.reshape(self.shape)
 
-    def decode(self, index: int, rows: range, dtype: str, target: int, stream: int) -> None:
-        """Writes a run of rows of one matrix, which begins with a strip, to memory on the device."""
-        matrix = self._matrix(index, rows.start)
-        with self.device:
-            launcher = _decoding(self.device, self.format, len(rows), self.columns, dtype)
-            launcher.run([matrix], matrix, [target], 0, stream)
+    def decoding(self, index: int, rows: range, dtype: str) -> tuple[Launcher, Any]:
+        """The launcher and the struct Matrix that decode a run of one matrix's rows, which begins with a strip."""
+        return _decoding(self.device, self.format, len(rows), self.columns, dtype), self._matrix(index, rows.start)
 
     def _row_scales(self, headers: Array) -> Array:
         """Each row's factor, and room for its gain."""

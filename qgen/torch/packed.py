@@ -13,7 +13,8 @@ from qgen.codegen.language.expressions import Array
 from qgen.runtime.device import Buffer
 from qgen.runtime.weights import Weights, packed_shape
 from qgen.torch.identity import format_of, identity_of
-from qgen.torch.operators.backends import Stored, format_key
+from qgen.torch.operators.backends import Stored
+from qgen.torch.operators.keys import format_key
 
 
 class Packed(nn.Module):

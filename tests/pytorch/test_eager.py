@@ -130,6 +130,11 @@ def test_a_trace_holds_the_product(trace, place):
     assert torch.equal(traced(x), layer(x))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_the_old_tracer_sees_the_operator():
+    assert "qgen::matmul" in str(torch.jit.trace(linear(), tokens(2)).graph)
+
+
 def test_a_call_that_the_compiler_skips_goes_to_the_operator():
     """Or else the compiler would go on to trace the code that launches kernels."""
     layer, x = linear(), tokens(2)
@@ -185,6 +190,16 @@ def test_any_layout_of_the_input(count):
 
 
 @pytest.mark.gpu
+def test_a_repeated_call_takes_new_inputs_biases_and_weights():
+    layers = [Linear(Packed(FORMAT, _rows(2, 40)[index], "cuda"), torch.zeros(40)) for index in range(2)]
+    for turn in range(6):
+        layer, x = layers[turn % 2], (tokens(32, "cuda") + turn).requires_grad_()
+        layer.bias, dense = nn.Parameter(torch.full((40,), 9.0 * turn, device="cuda")), layer.packed.dequantize()
+        assert_near(y := layer(x), x @ dense.T + layer.bias)
+        assert_near(torch.autograd.grad(y, x, y)[0], y @ dense)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("x", "cause"),
     [
@@ -194,8 +209,9 @@ def test_any_layout_of_the_input(count):
     ],
 )
 def test_refusals(x, cause):
+    (layer := linear().cuda())(tokens(2, "cuda"))
     with pytest.raises(qgen.Error, match=cause):
-        linear().cuda()(x if "cpu" in cause else x.cuda())
+        layer(x if "cpu" in cause else x.cuda())
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ import qgen
 from qgen.runtime import operations
 from qgen.torch import Experts, Packed
 from qgen.torch.operators import backends
+from qgen.torch.operators.keys import FORMATS
 from qgen.torch.operators.products import Product
 
 OPS = torch.ops.qgen
@@ -99,7 +100,7 @@ def test_the_kernels_get_every_argument(name, monkeypatch):
         monkeypatch.setattr(operations, function.__name__, on_numpy(function))
     monkeypatch.setattr(backends.Stored, "runs_kernels", True)
     monkeypatch.setattr(
-        backends.Stored, "weights", lambda own: qgen.Weights(backends._formats[own.format], own.data.numpy(), device)
+        backends.Stored, "weights", lambda own: qgen.Weights(FORMATS[own.format], own.data.numpy(), device)
     )
     assert_near(OPS.fused(**given), exact)
     assert len(calls) == 1

@@ -6,7 +6,7 @@ from support import open_or_skip
 
 import qgen
 from qgen.runtime import operations
-from qgen.runtime.arrays import NumPy
+from qgen.runtime.device import Buffer
 from qgen.runtime.weights import Weights
 from qgen.torch import Linear, Packed
 from qgen.torch.layers import OutputLayer
@@ -18,14 +18,14 @@ FORMAT = qgen.load_format("Q8_0")
 @pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 def run_as(request, monkeypatch):
     """Makes layers run an architecture's kernels. Gives their torch device, and a list of each product's tokens."""
-    linear, mm, launched = operations.linear, torch.mm, []
+    matmul, mm, launched = operations.matmul, torch.mm, []
 
-    def counted(x, weights, bias, kind):
+    def counted(x, weights, *, bias, **_):
         launched.append(x.numel() // x.shape[-1])
         if x.is_cuda:
-            return linear(x, weights, bias, kind)
+            return matmul(x, weights, bias=bias)
         return torch.from_numpy(
-            linear(x.detach().numpy(), weights, bias if bias is None else bias.detach().numpy(), NumPy())
+            matmul(x.detach().numpy(), weights, bias=bias if bias is None else bias.detach().numpy())
         )
 
     def choose(arch):
@@ -35,15 +35,13 @@ def run_as(request, monkeypatch):
         def tiles(stored):
             if not stored.data.is_cuda:
                 return Weights(FORMAT, stored.data.numpy(), device)
-            return Weights.in_buffer(
-                FORMAT, stored.shape, device, backends.Buffer(stored.data.data_ptr(), len(stored.data))
-            )
+            return Weights.in_buffer(FORMAT, stored.shape, device, Buffer(stored.data.data_ptr(), len(stored.data)))
 
         monkeypatch.setattr(backends.Stored, "weights", tiles)
         return "cpu" if request.param == "emulator" else "cuda", launched
 
     monkeypatch.setattr(backends.Stored, "runs_kernels", True)
-    monkeypatch.setattr(operations, "linear", counted)
+    monkeypatch.setattr(operations, "matmul", counted)
     if request.param == "emulator":  # torch has `out_dtype` only on a GPU
         monkeypatch.setattr(torch, "mm", lambda a, b, out_dtype: mm(a.to(out_dtype), b.to(out_dtype)))
     return choose

@@ -94,6 +94,9 @@ def test_a_run_of_one_experts_rows_is_decoded(device):
     found = np.empty((21, 512), np.float32)
     with device:
         target = device.allocate(found.nbytes)
-        weights.decode(2, range(16, 37), "float32", target.pointer, stream=0)
+        launcher, rows = weights.decoding(2, range(16, 37), "float32")
+        struct, launch = launcher.for_matrix(rows, stream=0)
+        struct.y = target.pointer
+        launch()
         device.download(target.pointer, found)
     np.testing.assert_array_equal(found, values[2, 16:37])

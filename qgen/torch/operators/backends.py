@@ -1,9 +1,8 @@
 """What the operators do: run the kernels on a GPU, or decode a slab of rows at a time on the CPU."""
 
-import hashlib
 import math
 from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,13 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from qgen.codegen.errors import Error
-from qgen.codegen.format import Format
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.lowering.tile import TILE_ROWS
 from qgen.runtime import operations
-from qgen.runtime.arrays import Torch, type_name
-from qgen.runtime.device import Buffer
 from qgen.runtime.weights import MAX_LENGTH, Weights
+from qgen.torch.operators import prepared
+from qgen.torch.operators.keys import FORMATS
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -25,15 +23,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
 _SLAB_WEIGHTS = {"cpu": 1 << 22, "cuda": 1 << 25}
-_TENSORS = Torch()
-_formats: dict[str, Format] = {}
-
-
-def format_key(fmt: Format) -> str:
-    """Operators take no Python objects, so they know a format by this."""
-    key = f"{fmt.name}-{hashlib.sha256(repr(fmt.source).encode()).hexdigest()[:16]}"
-    _formats[key] = fmt
-    return key
 
 
 class Stored(NamedTuple):
@@ -48,8 +37,7 @@ class Stored(NamedTuple):
         return self.data.is_cuda
 
     def weights(self) -> Weights:
-        data, format, shape = self
-        return _weights(data.data_ptr(), data.shape, data.get_device(), format, shape)
+        return prepared.weights_in(*self)
 
     def slabs(self, expert: int, dtype: torch.dtype, most_rows: int = MAX_LENGTH) -> Iterator[tuple[slice, Tensor]]:
         """Decodes one matrix, some whole strips at a time."""
@@ -57,14 +45,11 @@ class Stored(NamedTuple):
         most_rows = min(most_rows, _SLAB_WEIGHTS["cuda" if self.data.is_cuda else "cpu"] // columns)
         step = TILE_ROWS * max(1, most_rows // TILE_ROWS)
         for first in range(0, rows, step):
-            yield slice(first, first + step), self._slab(expert, range(first, min(first + step, rows)), dtype)
-
-    def _slab(self, expert: int, rows: range, dtype: torch.dtype) -> Tensor:
-        if not self.data.is_cuda:
-            return self._decoded_on_cpu(expert, slice(rows.start, rows.stop), dtype)
-        weights, slab = self.weights(), self.data.new_empty(len(rows), self.shape[-1], dtype=dtype)
-        weights.decode(expert, rows, type_name(dtype), slab.data_ptr(), _TENSORS.current_stream(weights.device))
-        return slab
+            own, run = slice(first, first + step), range(first, min(first + step, rows))
+            if self.data.is_cuda:
+                yield own, prepared.decoded(*self, expert, run, dtype)
+            else:
+                yield own, self._decoded_on_cpu(expert, own, dtype)
 
     def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         if self.data.is_cuda:
@@ -73,15 +58,7 @@ class Stored(NamedTuple):
 
     def _decoded_on_cpu(self, expert: int, rows: slice | Array, dtype: torch.dtype) -> Tensor:
         packed = self.data.numpy().reshape(math.prod(self.shape[:-2]), self.shape[-2], -1)[expert, rows]
-        return torch.from_numpy(_formats[self.format].dequantize(packed)).to(dtype)
-
-
-@lru_cache(maxsize=8192)
-def _weights(pointer: int, size: tuple[int, ...], ordinal: int, key: str, shape: tuple[int, ...]) -> Weights:
-    """It owns no memory, so it is harmless once its tensor is gone."""
-    if len(size) != 1:
-        raise Error("the weights are on a GPU, but were not moved there by their layer's .to()")
-    return Weights.in_buffer(_formats[key], shape, f"cuda:{ordinal}", Buffer(pointer, size[0]))
+        return torch.from_numpy(FORMATS[self.format].dequantize(packed)).to(dtype)
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:
@@ -103,7 +80,7 @@ def multiply(x: Tensor, ids: Tensor | None, weights: Stored, bias: Tensor | None
     if not weights.runs_kernels:
         return _on_the_cpu(x, ids, weights, bias).to(x.dtype)
     if ids is None:
-        return operations.linear(x, weights.weights(), bias, _TENSORS)
+        return operations.matmul(x, weights.weights(), bias=bias)
     return operations.matmul_experts(x, weights.weights(), ids, bias=bias)
 
 
@@ -126,19 +103,24 @@ def _on_the_cpu(x: Tensor, ids: Tensor | None, weights: Stored, bias: Tensor | N
     return y
 
 
-def multiply_back(gradient: Tensor, ids: Tensor | None, weights: Stored) -> Tensor:
+def multiply_back(gradient: Tensor, data: Tensor, format: str, shape: tuple[int, ...], ids: Tensor | None) -> Tensor:
     """gradient @ W. With experts it waits for the GPU, to learn which are in use."""
+    if ids is None and data.is_cuda and shape[0] * shape[1] <= _SLAB_WEIGHTS["cuda"]:  # usual, so with the least Python
+        return gradient.matmul(prepared.decoded(data, format, shape, 0, range(shape[0]), gradient.dtype))
+    return _multiply_back_by_slabs(gradient, ids, Stored(data, format, shape))
 
+
+def _multiply_back_by_slabs(gradient: Tensor, ids: Tensor | None, weights: Stored) -> Tensor:
     def product(tokens: Tensor, expert: int) -> Tensor:
         total: Any = None
         for index, (rows, slab) in enumerate(weights.slabs(expert, gradient.dtype)):
-            part = (tokens if slab.shape[0] == tokens.shape[-1] else tokens[..., rows]) @ slab
+            part = tokens.narrow(-1, rows.start, len(slab)) @ slab
             # The parts are added up in float32, in which torch makes a single addition by itself.
             total = part if index == 0 else (total if index == 1 else widened(total)) + part
         return in_dtype(total, gradient.dtype)
 
     if ids is None:
-        return product(gradient, 0).contiguous()
+        return product(gradient, 0)
     result = gradient.new_zeros(*ids.shape, weights.shape[-1])
     for expert in torch.unique(ids[(ids >= 0) & (ids < weights.shape[0])]).tolist():
         result[ids == expert] = product(gradient[ids == expert], expert)

@@ -8,28 +8,28 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from qgen.torch.operators import backends
+from qgen.torch.operators import backends, prepared
 from qgen.torch.operators.backends import ACTIVATIONS, Stored, in_dtype
 from qgen.torch.operators.eager import is_eager
 from qgen.torch.operators.logits import float32_logits
-from qgen.torch.operators.products import Multiply, Product
+from qgen.torch.operators.products import Product
 
 
 @custom_op("qgen::matmul", mutates_args=())
 def matmul(x: Tensor, data: Tensor, format: str, shape: Sequence[int], bias: Tensor | None) -> Tensor:
-    return backends.multiply(x, None, Stored(data, format, tuple(shape)), bias)
+    return _multiply(x, data, format, shape, bias, None)
 
 
 @custom_op("qgen::logits", mutates_args=())
 def logits(x: Tensor, data: Tensor, format: str, shape: Sequence[int], bias: Tensor | None) -> Tensor:
-    return float32_logits(x, Stored(data, format, tuple(shape)), bias)
+    return _logits(x, data, format, shape, bias)
 
 
 @custom_op("qgen::matmul_experts", mutates_args=())
 def matmul_experts(
     x: Tensor, data: Tensor, format: str, shape: Sequence[int], bias: Tensor | None, ids: Tensor
 ) -> Tensor:
-    return backends.multiply(x, ids, Stored(data, format, tuple(shape)), bias)
+    return _multiply(x, data, format, shape, bias, ids)
 
 
 @custom_op("qgen::gated", mutates_args=())
@@ -55,7 +55,7 @@ def embedding(ids: Tensor, data: Tensor, format: str, shape: Sequence[int], dtyp
 
 @custom_op("qgen::matmul_back", mutates_args=())
 def matmul_back(gradient: Tensor, data: Tensor, format: str, shape: Sequence[int], ids: Tensor | None) -> Tensor:
-    return backends.multiply_back(gradient, ids, Stored(data, format, tuple(shape)))
+    return backends.multiply_back(gradient, data, format, tuple(shape), ids).to(gradient.dtype).contiguous()
 
 
 # ---- Shapes, for tracing
@@ -79,23 +79,26 @@ matmul_back.register_fake(
 # ---- Gradients. A product keeps only its packed weights and ids; a gated one also keeps its inputs, and runs again.
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
+def _keep(ctx: Any, x: Tensor, data: Tensor, format: str, shape: Sequence[int], ids: Tensor | None, *more: Any) -> None:
+    ctx.description = format, tuple(shape), x.dtype, None if ids is None else x.shape
+    ctx.save_for_backward(data, ids, *more)
+
+
+def _keep_plain(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, data, format, shape, _, *ids = inputs
-    ctx.description = format, shape, x.shape, x.dtype
-    ctx.save_for_backward(data, ids[0] if ids else None)
+    _keep(ctx, x, data, format, shape, ids[0] if ids else None)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    needs = ctx.needs_input_grad  # of x, data, format, shape, bias, and the ids if the operator takes them
     data, ids = ctx.saved_tensors
-    needs_x, _, _, _, needs_bias, *for_ids = ctx.needs_input_grad
-    x_gradient, bias_gradient = _gradients(ctx, gradient, data, ids, needs_x, needs_bias)
-    return x_gradient, None, None, None, bias_gradient, *[None] * len(for_ids)
+    x_gradient, bias_gradient = _gradients(ctx, gradient, data, ids, needs[0], needs[4])
+    return (x_gradient, None, None, None, bias_gradient, None)[: len(needs)]
 
 
 def _keep_gated(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, data, format, shape, bias, ids, gate, gate_bias, ctx.activation = inputs
-    ctx.description = format, shape, x.shape, x.dtype
-    ctx.save_for_backward(data, ids, x, bias, gate, gate_bias)
+    _keep(ctx, x, data, format, shape, ids, x, bias, gate, gate_bias)
 
 
 def _gated_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -115,13 +118,13 @@ def _gradients(
     ctx: Any, gradient: Tensor, data: Tensor, ids: Tensor | None, needs_x: bool, needs_bias: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of x and of the bias, from that of one product."""
-    format, shape, x_shape, x_dtype = ctx.description
+    format, shape, x_dtype, x_shape = ctx.description
     bias_gradient = _bias_gradient(gradient.reshape(-1, shape[-2]), ids, shape) if needs_bias else None
     if not needs_x:
         return None, bias_gradient
     gradient = in_dtype(gradient, x_dtype)
-    if is_eager(gradient, data, ids):
-        x_gradient = backends.multiply_back(gradient, ids, Stored(data, format, tuple(shape)))
+    if is_eager(data) if ids is None else is_eager(data, gradient, ids):  # without ids, only `@` reads the gradient
+        x_gradient = backends.multiply_back(gradient, data, format, shape, ids)
     else:
         x_gradient = matmul_back(gradient, data, format, shape, ids)
     return x_gradient if ids is None else x_gradient.sum_to_size(x_shape), bias_gradient
@@ -140,7 +143,7 @@ def _bias_gradient(gradient: Tensor, ids: Tensor | None, shape: Sequence[int]) -
 
 
 for _op in (matmul, logits, matmul_experts):
-    _op.register_autograd(_backward, setup_context=_keep)
+    _op.register_autograd(_backward, setup_context=_keep_plain)
 gated.register_autograd(_gated_backward, setup_context=_keep_gated)
 
 
@@ -164,17 +167,16 @@ for _name, _op in {"matmul": matmul, "logits": logits, "matmul_experts": matmul_
 # than a small product.
 
 
-def _with_eager_way(operator: Callable[..., Tensor], multiply: Multiply) -> Callable[..., Tensor]:
-    """`multiply` does the work of `operator`, which takes the same arguments as the function that is returned."""
+def _with_eager_way(operator: Callable[..., Tensor], multiply: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`multiply` does the work of `operator`. Both take the same arguments as the function that is returned."""
 
     class QgenProduct(torch.autograd.Function):
         backward = staticmethod(_backward)
 
         @staticmethod
-        def forward(ctx: Any, *inputs: Any) -> Tensor:
-            _keep(ctx, inputs)
-            x, data, format, shape, bias, ids = inputs
-            return multiply(x, ids, Stored(data, format, tuple(shape)), bias)
+        def forward(ctx: Any, x: Tensor, data: Tensor, format: str, shape: Any, bias: Any, ids: Any) -> Tensor:
+            _keep(ctx, x, data, format, shape, ids)
+            return multiply(x, data, format, shape, bias, ids)
 
     # What `Function.apply` adds to this is for functorch, which is not eager mode.
     recorded: Callable[..., Tensor] = super(torch.autograd.Function, QgenProduct).apply
@@ -182,27 +184,37 @@ def _with_eager_way(operator: Callable[..., Tensor], multiply: Multiply) -> Call
     def call(
         x: Tensor, data: Tensor, format: str, shape: Sequence[int], bias: Tensor | None, ids: Tensor | None = None
     ) -> Tensor:
-        if not is_eager(x, data, bias, ids):
-            return operator(x, data, format, shape, bias, ids=ids)
+        if not is_eager(data, x, bias, ids):
+            return operator(x, data, format, shape, bias, ids)
         if torch.is_autocast_enabled(device := "cuda" if x.is_cuda else "cpu"):
             return _autocast(device, call, x, data, format, shape, bias, ids)
         if (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled():
             return recorded(x, data, format, shape, bias, ids)
-        return multiply(x, ids, Stored(data, format, tuple(shape)), bias)
+        return multiply(x, data, format, shape, bias, ids)
 
     return call
 
 
+def _multiply(
+    x: Tensor, data: Tensor, format: str, shape: Sequence[int], bias: Tensor | None, ids: Tensor | None
+) -> Tensor:
+    if ids is None and data.is_cuda:  # the usual case, with the least Python
+        return prepared.linear(x, data, format, tuple(shape), bias)
+    return backends.multiply(x, ids, Stored(data, format, tuple(shape)), bias)
+
+
+def _logits(x: Tensor, data: Tensor, format: str, shape: Sequence[int], bias: Tensor | None, _: None = None) -> Tensor:
+    return float32_logits(x, Stored(data, format, tuple(shape)), bias)
+
+
 product = _with_eager_way(
-    lambda *inputs, ids: matmul(*inputs) if ids is None else matmul_experts(*inputs, ids), backends.multiply
+    lambda *inputs: matmul(*inputs[:-1]) if inputs[-1] is None else matmul_experts(*inputs), _multiply
 )
-output_product = _with_eager_way(
-    lambda *inputs, ids: logits(*inputs), lambda x, ids, weights, bias: float32_logits(x, weights, bias)
-)
+output_product = _with_eager_way(lambda *inputs: logits(*inputs[:-1]), _logits)
 
 
 def look_up(ids: Tensor, data: Tensor, format: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    if is_eager(ids, data):
+    if is_eager(data, ids):
         return Stored(data, format, tuple(shape)).rows(ids, dtype)
     rows: Tensor = embedding(ids, data, format, shape, dtype)
     return rows

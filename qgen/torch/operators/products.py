@@ -55,8 +55,9 @@ class Product(NamedTuple):
         return Stored(self.gate, self.gate_format, tuple(self.shapes[0]))
 
     @property
-    def tensors(self) -> list[Tensor | None]:
-        return [self.x, *self.data, self.ids, self.norm, self.bias, self.gate, self.gate_bias, self.mix, self.residual]
+    def tensors(self) -> list[Any]:
+        """The packed data comes first. Those that are absent are None."""
+        return [*self.data, self.x, self.ids, self.norm, self.bias, self.gate, self.gate_bias, self.mix, self.residual]
 
     def checked_shape(self) -> tuple[int, ...]:
         """The result's shape, if the arguments fit each other."""
