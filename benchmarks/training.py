@@ -13,24 +13,31 @@ import qgen
 from qgen.runtime.verify.bench import synthetic_weights
 from qgen.torch import Linear, Packed
 
-CALLS, ROUNDS = 50, 11  # so few calls that the GPU's queue never fills
+ROUNDS = 41
+FIRST_CALLS, CALLS = 10, 40  # of a round, untimed and timed; so few that the GPU's queue never fills
 
 
-def microseconds(work: Callable[[], object], waits: bool) -> float:
-    torch.cuda.synchronize()
+def microseconds(work: Callable[[], object], on_gpu: bool) -> float:
+    """The time from one call to the next, on the host or on the GPU, where it includes any wait for the host."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+    for _ in range(FIRST_CALLS):
+        work()
+    events[0].record()
     start = time.perf_counter()
     for _ in range(CALLS):
         work()
-    if waits:
-        torch.cuda.synchronize()
-    return 1e6 * (time.perf_counter() - start) / CALLS
+    on_host = time.perf_counter() - start
+    events[1].record()
+    torch.cuda.synchronize()
+    return (1e3 * events[0].elapsed_time(events[1]) if on_gpu else 1e6 * on_host) / CALLS
 
 
-def compare(what: str, works: list[Callable[[], object]], waits: bool = False) -> None:
-    """The two take turns, and the first round, which compiles, does not count."""
-    rounds = [[microseconds(work, waits) for work in works] for _ in range(1 + ROUNDS)][1:]
+def compare(what: str, works: list[Callable[[], object]], on_gpu: bool = False) -> None:
+    """The two take turns. It prints the medians of their times, and of their ratio in each round."""
+    rounds = [[microseconds(work, on_gpu) for work in works] for _ in range(ROUNDS)]
     packed, dense = (statistics.median(times) for times in zip(*rounds, strict=True))
-    print(f"{what:<52} qgen {packed:6.1f} us   dense {dense:6.1f} us   ratio {packed / dense:.2f}", flush=True)
+    ratio = statistics.median(ours / theirs for ours, theirs in rounds)
+    print(f"{what:<52} qgen {packed:6.1f} us   dense {dense:6.1f} us   ratio {ratio:.2f}", flush=True)
 
 
 def both_passes(layer: nn.Module, x: Tensor, gradient: Tensor) -> None:
@@ -51,7 +58,7 @@ def main() -> None:
 
     x, gradient = random(2048, columns, requires_grad=True), random(2048, rows)
     passes = [partial(both_passes, layer, x, gradient) for layer in layers]
-    compare("forward and backward, 2048 tokens", passes, waits=True)
+    compare("forward and backward, 2048 tokens", passes, on_gpu=True)
     compare("  the host's time for that", passes)
     for mode, records, needs in (("no_grad", False, False), ("grad mode", True, False), ("x needs grad", True, True)):
         for tokens in (1, 8, 32, 512):

@@ -63,6 +63,9 @@ class Device(AbstractContextManager[Any]):
         """Whether calls can be made without entering it."""
         return True
 
+    def adopt_thread(self) -> None:
+        """Becomes this thread's current device for good, if the thread has none."""
+
     # ---- Memory
 
     @abstractmethod

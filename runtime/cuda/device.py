@@ -87,6 +87,10 @@ class CudaDevice(CudaBackend):
         self._driver.cuCtxGetCurrent(byref(current))
         return current.value == self._address
 
+    def adopt_thread(self) -> None:
+        if not int(check(cuda.cuCtxGetCurrent())):
+            check(cuda.cuCtxSetCurrent(self.context))
+
     def attribute(self, name: str) -> int:
         which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(check(cuda.cuDeviceGetAttribute(which, self.ordinal)))

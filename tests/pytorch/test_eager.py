@@ -231,6 +231,20 @@ def test_threads_share_a_layer_on_one_stream_or_several():
 
 
 @pytest.mark.gpu
+def test_a_new_thread_keeps_a_context_for_the_product_after_decoding():
+    weights = backends.Stored(*linear().cuda().packed.operands())
+    device = weights.weights().device
+
+    def decode():
+        next(weights.slabs(0, torch.float32))
+        return device.is_current()
+
+    decode()  # torch then has memory at hand, and makes no context current to get it
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(decode).result()
+
+
+@pytest.mark.gpu
 def test_a_graph_of_both_passes_keeps_its_scratch_memory():
     layer = linear(256).cuda().requires_grad_(False)
 

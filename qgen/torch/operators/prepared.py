@@ -84,6 +84,8 @@ def decoded(data: Tensor, format: str, shape: tuple[int, ...], expert: int, rows
     if ready is None or not _fits_this_thread(ready):
         weights = weights_in(data, format, shape)
         if not weights.device.is_current():
+            if torch.cuda.current_device() == weights.device.ordinal:
+                weights.device.adopt_thread()  # autograd's thread starts without a context, and cuBLAS would warn
             with weights.device:
                 return decoded(data, format, shape, expert, rows, dtype)
         launcher, matrix = weights.decoding(expert, rows, type_name(dtype))
