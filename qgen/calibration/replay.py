@@ -94,6 +94,10 @@ class Replay:
             return self.model(*self.batches[batch].arguments, **self.batches[batch].keywords)
         return outputs[0] if outputs else None
 
+    def forget_parts(self) -> None:
+        """Frees the kept outputs of the current link's parts, which are then computed again."""
+        self._known = [{} for _ in self.batches]
+
     def finish_link(self) -> None:
         assert self.link is not None
         for batch in range(len(self.batches)):

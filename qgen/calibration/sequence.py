@@ -81,7 +81,8 @@ class _Sequence:
         link, done = self.original.link, set[nn.Module]()
         parts = [] if link is None else [part for part in link.children() if part not in self.pending]
         for group in groups:
-            self._quantize_groups([group], group[0], [part for part in parts if done & set(part.modules())])
+            settled = [part for part in parts if done & set(part.modules())]
+            self._quantize_groups([group], group[0], settled, is_last=group is groups[-1])
             done.update(group)
 
     def _groups(self) -> tuple[list[_Group], bool]:
@@ -108,7 +109,9 @@ class _Sequence:
             is_straight = batch == 0 and len(calls) == len(counts)
         return groups, is_straight
 
-    def _quantize_groups(self, groups: list[_Group], last: nn.Module | None, settled: list[nn.Module]) -> None:
+    def _quantize_groups(
+        self, groups: list[_Group], last: nn.Module | None, settled: list[nn.Module], is_last: bool = False
+    ) -> None:
         """Gathers the groups' inputs in one pass over the batches. `Replay.calls` explains the other arguments."""
         sums = {group[0]: self._sums_for(group) for group in groups if not holds_experts(group[0])}
         routed: dict[nn.Module, list[list[Tensor]]] = {group[0]: [] for group in groups if group[0] not in sums}
@@ -130,6 +133,9 @@ class _Sequence:
 
         for batch, (_, keywords) in enumerate(self.subject.batches):
             gather(batch, keywords.get("attention_mask"))
+        if is_last and self.rounder.device != "cpu":  # as a rule this is the widest matrix, and memory is at its peak
+            self.original.forget_parts()
+            self.quantized.forget_parts()
         for group in groups:
             if group[0] in sums:
                 self._quantize_linear(group, sums.pop(group[0]))

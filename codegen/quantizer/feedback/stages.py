@@ -7,7 +7,7 @@ end, all codes are chosen again, each with the errors of all others known.
 import numpy as np
 
 from qgen.codegen.codec import rows as codec
-from qgen.codegen.codec.modules import module_of
+from qgen.codegen.codec.modules import module_of, release_unused
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.spec import Spec
@@ -34,6 +34,7 @@ def quantize(spec: Spec, values: Array, moments: Array) -> Array:
             continue
         rows, best = values[index].reshape(-1, columns), packed[index].reshape(-1, packed.shape[-1])
         with np.errstate(all="ignore"), one_blas_thread():
+            release_unused(xp)
             known = Moments(moments[index], unit_of(spec), _block_of(spec, columns))
             for start in range(0, len(rows), step):
                 some = slice(start, start + step)
@@ -64,8 +65,11 @@ def _improve(spec: Spec, values: Array, moments: Moments, best: Array) -> None:
 
 
 def _with_feedback(spec: Spec, values: Array, moments: Moments) -> Array:
+    xp = module_of(values)
+    release_unused(xp)
     raws, errors = _in_stages(spec, values, moments)
-    columns = module_of(values).arange(values.shape[1])
+    release_unused(xp)
+    columns = xp.arange(values.shape[1])
     sweeper = Sweeper(lifted(spec) or spec, values, raws, columns, moments.final_importance)
     sweeper.resume(errors)
     del errors
