@@ -14,6 +14,8 @@ collect_ignore = [] if find_spec("torch") and find_spec("transformers") else ["c
 
 def pytest_configure(config):
     """Kernels are kept between runs, but apart from the user's."""
+    if config.getoption("numprocesses", None):  # threads of torch and BLAS spin while they wait for one with no core
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("GALLIVM_PERF", "nopt")  # lavapipe then compiles faster
     os.environ.setdefault("QGEN_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
 
