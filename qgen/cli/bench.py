@@ -143,7 +143,8 @@ def _time(matrix: _Matrix, device: Device, arguments: argparse.Namespace, peers:
     device.compile(plans)
     for tokens, plan in zip(counts, plans, strict=True):
         workload, case = Workload(rotation, tokens), Case(fmt.name, rows, columns, experts, experts and top_k, tokens)
-        floor_us = workload.floor() if experts or not floor_us else floor_us
+        if not arguments.draw and (experts or not floor_us):
+            floor_us = workload.floor()
         peer_us = peers.get(case._replace(format=fmt.name.upper()))
         yield Timing(case, workload.time(plan), floor_us, workload.bytes_read, peer_us)
 

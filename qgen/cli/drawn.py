@@ -1,7 +1,7 @@
 """`qgen bench --draw`: times drawn shapes against what the GPU could do at best, and lists the worst first."""
 
-from collections.abc import Iterator, Sequence
-from itertools import combinations, groupby
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from statistics import geometric_mean
 from typing import NamedTuple
 
@@ -28,19 +28,19 @@ class Rates(NamedTuple):
         import qgen.torch  # noqa: F401 (it says which extra is missing)
         import torch  # isort: skip
 
-        place = torch.device("cuda", device.ordinal)
-        x, y = torch.randn(2, _CUBE, _CUBE, dtype=torch.float16, device=place)
-        with device, torch.cuda.device(place):
-            source, target = (device.allocate(_COPIED_BYTES) for _ in range(2))
-            copying = device.microseconds(
-                lambda stream: device.copy(target.pointer, source.pointer, _COPIED_BYTES, stream), lambda: None, ROUNDS
-            )
+        def microseconds(work: Callable[[], object]) -> float:
+            """Not in a graph, where a copy would go to the copy engine, which is a third slower."""
             marks = [torch.cuda.Event(enable_timing=True) for _ in range(ROUNDS + 1)]  # type: ignore[no-untyped-call]
             for mark in marks:
-                torch.mm(x, y.T)
+                work()
                 mark.record()
             torch.cuda.synchronize()
-        multiplying = 1000 * marks[0].elapsed_time(marks[-1]) / ROUNDS
+            return float(1000 * marks[0].elapsed_time(marks[-1]) / ROUNDS)
+
+        with torch.cuda.device(device.ordinal):
+            x, y = torch.randn(2, _CUBE, _CUBE, dtype=torch.float16, device="cuda")
+            source, target = torch.randn(2, _COPIED_BYTES // 4, device="cuda")
+            copying, multiplying = microseconds(lambda: target.copy_(source)), microseconds(lambda: x @ y.T)
         return cls(2 * _COPIED_BYTES / copying, 2 * _CUBE**3 / multiplying)
 
     def limit(self, timing: Timing) -> float:
@@ -69,7 +69,8 @@ def print_worst_first(timings: Sequence[Timing], parts: Sequence[str], rates: Ra
 def _cliffs(timings: Sequence[Timing]) -> Iterator[tuple[Timing, Timing]]:
     """Each timing that a larger batch of the same matrix beats, with the fastest such batch."""
     for _, same in groupby(timings, key=lambda timing: timing.case._replace(tokens=0)):
-        for fewer, pairs in groupby(combinations(same, 2), key=lambda pair: pair[0]):
-            fastest = min((more for _, more in pairs), key=lambda timing: timing.us)
+        fastest, *others = sorted(same, key=lambda timing: -timing.case.tokens)
+        for fewer in others:
             if fewer.us > _CLIFF * fastest.us:
                 yield fewer, fastest
+            fastest = min(fastest, fewer, key=lambda timing: timing.us)

@@ -30,7 +30,7 @@ def test_every_shape_can_be_drawn_with_a_format_that_fits():
 
 def test_the_worst_case_comes_first_and_a_cliff_is_named(run, monkeypatch):
     """The results are computed and checked, but the times are given."""
-    device, times = open_device("emulator"), iter([1, 4, 12, 6])  # the floor's, and those of 1, 2 and 3 tokens
+    device, times = open_device("emulator"), iter([4, 12, 6])  # those of 1, 2 and 3 tokens
 
     def microseconds(record, check, rounds):
         record(0)
