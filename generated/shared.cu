@@ -31,9 +31,9 @@ QGEN_KERNEL(qgen_add_splits, qgen::Product, QGEN_THREADS(256)) {
     add_splits(arguments);
 }
 
-QGEN_KERNEL(qgen_prepare_f16, qgen::Product, QGEN_THREADS(512)) {
+QGEN_KERNEL(qgen_prepare_f16, qgen::Product, QGEN_REGISTERS(32)) {
     using namespace qgen;
-    prepare_f16<false>(arguments);
+    prepare_f16<false, OwnPlace>(arguments);
 }
 
 QGEN_KERNEL(qgen_prepare_int8_g16, qgen::Product, QGEN_REGISTERS(32)) {

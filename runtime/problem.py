@@ -1,5 +1,6 @@
 """What a back end is asked to compute, and its answer on how."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -40,6 +41,7 @@ class Problem(NamedTuple):
     beside: tuple[Segment, ...] = ()  # further matrices, which multiply the same tokens
     operands: frozenset[str] = frozenset()  # the names of the optional ones that are present
     top_k: int = 1  # the experts of a token
+    shares_inputs: bool = False  # whether it is known that all of those get the same input
 
     @property
     def segments(self) -> tuple[Segment, ...]:
@@ -64,6 +66,12 @@ class Problem(NamedTuple):
     def panels(self) -> int:
         """The runs of 256 columns."""
         return divide_up(self.columns, TILE_COLUMNS)
+
+    @property
+    def experts_in_use(self) -> float:
+        """On average, if each token picks its experts at random."""
+        missing = max(0, 1 - self.top_k / self.experts)
+        return self.experts * (1 - math.pow(missing, self.tokens / self.top_k))
 
     def token_tiles(self, tile_tokens: int) -> int:
         """The most that can be needed: each expert in use may leave one tile partly empty."""

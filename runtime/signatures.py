@@ -60,6 +60,7 @@ class Signature(NamedTuple):
             beside=tuple(beside),
             operands=frozenset(layouts) - {"x", "y"},
             top_k=pairs[-1] if ids else 1,
+            shares_inputs=bool(ids and x.shape[:-1] != ids.shape),
         )
         return problem, layouts
 

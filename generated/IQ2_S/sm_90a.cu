@@ -49,38 +49,42 @@ QGEN_KERNEL(qgen_IQ2_S_mmvq_tokens16_strips2_lane1_regs255, qgen::Product, QGEN_
     mmvq<Decoder, TokenColumns<Decoder, 16, 2>, LaneRing<Decoder, 2, 1>>(arguments);
 }
 
-QGEN_KERNEL(qgen_IQ2_S_mmq_hopper_tokens32_warps8_columns256_depth2_regs255, qgen::Product, QGEN_REGISTERS(255)) {
+QGEN_KERNEL(qgen_IQ2_S_mmq_hopper_tokens32_warps4_teams2_columns256_regs104, qgen::Product, QGEN_REGISTERS(104)) {
     using namespace qgen;
     using format_IQ2_S::Decoder;
-    static_assert(LaneRing<Decoder, 1, 2>::BYTES == 2624);
-    static_assert(OutputTile<32, 8>::BYTES == 16896);
-    static_assert(TokenStages<0, 0>::CONTROL_BYTES == 12);
-    mmq_hopper<Decoder, 32, 8, 256, 2>(arguments);
+    static_assert(HopperMmq<Decoder, 8, 4, 1, 64>::WEIGHT_BYTES == 5760);
+    static_assert(OutputTile<32, 4, 1024>::BYTES == 9088);
+    static_assert(sizeof(StageBarriers) == 16);
+    static_assert(FETCHING_REGISTERS == 40);
+    mmq_hopper<Decoder, 32, 4, 2, 256, 0>(arguments);
 }
 
-QGEN_KERNEL(qgen_IQ2_S_mmq_hopper_tokens64_warps8_columns256_depth2_regs255, qgen::Product, QGEN_REGISTERS(255)) {
+QGEN_KERNEL(qgen_IQ2_S_mmq_hopper_tokens64_warps4_teams2_columns128_regs120, qgen::Product, QGEN_REGISTERS(120)) {
     using namespace qgen;
     using format_IQ2_S::Decoder;
-    static_assert(LaneRing<Decoder, 1, 2>::BYTES == 2624);
-    static_assert(OutputTile<64, 8>::BYTES == 33792);
-    static_assert(TokenStages<0, 0>::CONTROL_BYTES == 12);
-    mmq_hopper<Decoder, 64, 8, 256, 2>(arguments);
+    static_assert(HopperMmq<Decoder, 8, 4, 1, 64>::WEIGHT_BYTES == 5760);
+    static_assert(OutputTile<64, 4, 1024>::BYTES == 18176);
+    static_assert(sizeof(StageBarriers) == 16);
+    static_assert(FETCHING_REGISTERS == 40);
+    mmq_hopper<Decoder, 64, 4, 2, 128, 0>(arguments);
 }
 
-QGEN_KERNEL(qgen_IQ2_S_mmq_hopper_tokens128_warps8_columns128_depth2_regs255, qgen::Product, QGEN_REGISTERS(255)) {
+QGEN_KERNEL(qgen_IQ2_S_mmq_hopper_tokens128_warps4_teams2_columns64_regs160, qgen::Product, QGEN_REGISTERS(160)) {
     using namespace qgen;
     using format_IQ2_S::Decoder;
-    static_assert(LaneRing<Decoder, 1, 2>::BYTES == 2624);
-    static_assert(OutputTile<128, 8>::BYTES == 67584);
-    static_assert(TokenStages<0, 0>::CONTROL_BYTES == 12);
-    mmq_hopper<Decoder, 128, 8, 128, 2>(arguments);
+    static_assert(HopperMmq<Decoder, 8, 4, 1, 64>::WEIGHT_BYTES == 5760);
+    static_assert(OutputTile<128, 4, 1024>::BYTES == 36352);
+    static_assert(sizeof(StageBarriers) == 16);
+    static_assert(FETCHING_REGISTERS == 40);
+    mmq_hopper<Decoder, 128, 4, 2, 64, 0>(arguments);
 }
 
-QGEN_KERNEL(qgen_IQ2_S_mmq_hopper_tokens256_warps8_columns128_depth2_regs255, qgen::Product, QGEN_REGISTERS(255)) {
+QGEN_KERNEL(qgen_IQ2_S_mmq_hopper_tokens256_warps8_teams1_columns128_regs232, qgen::Product, QGEN_REGISTERS(168)) {
     using namespace qgen;
     using format_IQ2_S::Decoder;
-    static_assert(LaneRing<Decoder, 1, 2>::BYTES == 2624);
-    static_assert(OutputTile<256, 8>::BYTES == 135168);
-    static_assert(TokenStages<0, 0>::CONTROL_BYTES == 12);
-    mmq_hopper<Decoder, 256, 8, 128, 2>(arguments);
+    static_assert(HopperMmq<Decoder, 8, 8, 1, 64>::WEIGHT_BYTES == 11520);
+    static_assert(OutputTile<256, 8, 1024>::BYTES == 138240);
+    static_assert(sizeof(StageBarriers) == 16);
+    static_assert(FETCHING_REGISTERS == 40);
+    mmq_hopper<Decoder, 256, 8, 1, 128, 232>(arguments);
 }

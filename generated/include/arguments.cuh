@@ -42,8 +42,8 @@ struct Product {
     int y_gap;
     uint8_t *scratch;  // starts with the tokens as the kernel wants them
     int64_t x_stride;  // bytes
-    int64_t token_scales_at;  // in scratch: what undoes each token's scaling to f16
-    int64_t partials_at;  // in scratch: [splits][tokens][16 * all_strips()]
+    int64_t token_scales_at;  // in scratch: what undoes the tokens' scaling to f16
+    int64_t partials_at;  // in scratch, or 0: [parts][tokens][16 * all_strips()]
     int64_t routes_at;  // in scratch, or 0: the tokens sorted by expert (token_tiles.cuh)
     int64_t unmixed_at;  // in scratch, or 0: [tokens][16 * strips()], until mix.cuh adds them up
     int rows;
@@ -62,7 +62,17 @@ struct Product {
     Divisor teams;  // MMVQ: a thread block's warps, over `splits`
     int tile_tokens;  // a thread block multiplies one tile of tokens
     int token_tiles;
-    int stages;  // Hopper's MMQ: the pieces of a tile that fit in shared memory
+    Divisor tile_divisor;  // `tile_tokens` again, for the kernels that prepare tokens
+    int stages;  // Hopper's MMQ: those of the tokens and of the weights in shared memory
+    int weight_stages;
+    int staged_at;  // Hopper's MMQ: where in shared memory the results pass through
+    int stride;  // Hopper's MMQ: from one of a thread block's tiles to its next
+    int parts;  // MMQ: the thread blocks that share a tile's splits
+    int in_cluster;  // MMQ: whether those form a cluster, which adds up their sums
+    int is_half_deep;  // whether the int8 tokens are laid out for products that are 16 deep
+    int window;  // the panels of a token that are held at once while they become f16
+    int fan_out;  // with experts: the tokens for which an input is prepared at once
+    int is_routed_ahead;  // whether the tokens are sorted by expert before they are prepared
     int late;  // MMVQ: whether the next kernel must wait until this one has nearly ended
     int ids_are_settled;  // mixed MMVQ: whether the ids are int32, and complete before it can start
     int first_place;  // of its thread blocks, in a launch of several products (segments.cuh)
@@ -141,7 +151,7 @@ struct Span {
 };
 
 static_assert(sizeof(Divisor) == 8);
-static_assert(sizeof(Product) == 320);
+static_assert(sizeof(Product) == 360);
 static_assert(sizeof(MapPlace) == 8);
 static_assert(sizeof(MapOutput) == 24);
 static_assert(sizeof(MapTerm) == 20);

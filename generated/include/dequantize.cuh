@@ -15,7 +15,7 @@ template <class F> QGEN_DEVICE float weight_of(uint32_t bytes, int byte, float s
 
 template <class F> QGEN_DEVICE void dequantize(const Product &p) {
     using S = Slots<F::GROUP>;
-    const uint32_t *table = stage_table<F>(shared_memory());
+    const uint32_t *table = TableCopy<F>().finish(shared_memory());
     sync_threads();
     wait_for_inputs();
     let_next_kernel_start();  // no sooner: a step begins here, and its kernels read the sequences before they wait
@@ -43,11 +43,11 @@ template <class F> QGEN_DEVICE void dequantize(const Product &p) {
         const float offset = F::HAS_OFFSET ? S::fetch(offsets, group, S::own_part()) : 0;
         const int column = TILE_COLUMNS * panel + 32 * group + 8 * place_in_quad();
         if (token >= p.tokens || column >= p.columns) continue;
-        QGEN_UNROLL for (int i = 0; i < 2; i++) {
-            const auto weight = [&](int byte) { return weight_of<F>(i ? levels.y : levels.x, byte, scale, offset); };
-            store_aligned_four(p.type, p.y, token * p.columns + column + 4 * i,
-                               {weight(0), weight(1), weight(2), weight(3)});
-        }
+        const auto four = [&](uint32_t bytes) {
+            const auto weight = [&](int byte) { return weight_of<F>(bytes, byte, scale, offset); };
+            return float4{weight(0), weight(1), weight(2), weight(3)};
+        };
+        store_aligned_eight(p.type, p.y, token * p.columns + column, four(levels.x), four(levels.y));
     }
 }
 

@@ -13,6 +13,9 @@ constexpr float MAGIC = 12582912.f;
 
 QGEN_DEVICE int4 magic_sums() { return {MAGIC_BITS, MAGIC_BITS, MAGIC_BITS, MAGIC_BITS}; }
 
+// Two spare bits keep MAGIC * scale exact.
+QGEN_DEVICE float fit_for_magic(float scale) { return as_float(as_bits(scale) & ~3u); }
+
 // sum + dot * x_scale * scale
 QGEN_DEVICE float add_term(float sum, int magic_dot, float x_scale, float scale) {
     return multiply_add(multiply_add(as_float(magic_dot), x_scale, -MAGIC * x_scale), scale, sum);
@@ -31,6 +34,13 @@ QGEN_DEVICE float2 of_group(float4 v, int group) { return group % 2 ? float2{v.z
 // The levels, or zeros. A product spares the logic unit, which a selection would use.
 QGEN_DEVICE uint2 only_if(bool wanted, uint2 levels) {
     return {levels.x * kept_in_register(wanted), levels.y * kept_in_register(wanted)};
+}
+
+// Lanes t and t + 2 of a quad swap a word, so that each has one of the first 16 levels, and one of the last 16.
+QGEN_DEVICE uint2 by_parts(uint2 levels) {
+    const bool is_upper = lane_index() & 2;
+    const uint32_t other = shuffle_xor(is_upper ? levels.x : levels.y, 2);
+    return is_upper ? uint2{other, levels.y} : uint2{levels.x, other};
 }
 
 // Adds offset * (sum of activations) for a whole tile. `x_sums` are those of this lane's slots, for the token of column
@@ -70,8 +80,7 @@ QGEN_DEVICE Quantized quantize(const float (&v)[8]) {
     QGEN_UNROLL for (int i = 0; i < 8; i++) peak = larger_magnitude(peak, v[i]);
     peak = larger_magnitude(peak, shuffle_xor(peak, 1));
     peak = larger_magnitude(peak, shuffle_xor(peak, 2));
-    // The floor keeps the scale a normal number, and two spare bits keep MAGIC * scale exact.
-    const float scale = as_float(as_bits(larger_magnitude(peak, 0x1p-119f) * (1.f / 127)) & ~3u);
+    const float scale = fit_for_magic(larger_magnitude(peak, 0x1p-119f) * (1.f / 127));  // the floor keeps it normal
     const float inverse = reciprocal(scale);
     uint32_t rounded[8];
     QGEN_UNROLL for (int i = 0; i < 8; i++) rounded[i] = as_bits(multiply_add(v[i], inverse, MAGIC));

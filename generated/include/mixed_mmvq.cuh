@@ -17,7 +17,7 @@ template <class F, class Columns, class Ring> QGEN_DEVICE void mixed_mmvq(const 
     const Range panels = Range{0, p.panels()}.part(p.expert_splits.remainder(work.split), p.expert_splits);
     uint8_t *rings = shared_memory() + F::SHARED_TABLE_BYTES, *quantized = rings + warp_count() * Ring::BYTES;
     float *results = reinterpret_cast<float *>(quantized + p.top_k * input_bytes);
-    const uint32_t *table = stage_table<F>(shared_memory());
+    const uint32_t *table = TableCopy<F>().finish(shared_memory());
 
     // An id that names no expert reads the first, with no panels and a factor of 0 or NaN.
     if (!p.ids_are_settled) wait_for_inputs();

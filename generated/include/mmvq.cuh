@@ -35,7 +35,9 @@ struct MmvqWork {
     Range block_strips, strips;
 
     QGEN_DEVICE MmvqWork(const Product &p, uint32_t place)
-        : share(p.shares.remainder(place)), split(p.splits.remainder(warp_index())), team(p.splits.quotient(warp_index())) {
+        : share(p.shares.remainder(place)),
+          split(p.splits.remainder(warp_index())),
+          team(p.splits.quotient(warp_index())) {
         const Range own = Range{0, p.strips()}.part(share, p.shares);
         block_strips = {own.begin << p.gated(), own.end << p.gated()};
         strips = block_strips.part(team, p.teams);
@@ -94,20 +96,33 @@ QGEN_DEVICE void add_own_splits(const Product &p, const TokenTile &tile, const f
         finish(p, tile.expert, tile.token(p, n), row, [&](int matrix) {
             const float4 *from = reinterpret_cast<const float4 *>(results) + at + matrix * TOKENS * 4;
             float4 sum = {};
-            QGEN_IN_FOURS for (int split = 0; split < p.splits; split++) sum = sum + from[split * strips.size() * TOKENS * 4];
+            QGEN_IN_FOURS for (int split = 0; split < p.splits; split++)
+                sum = sum + from[split * strips.size() * TOKENS * 4];
             return sum;
         });
     });
 }
 
+// With experts the weights must wait for the id, and the token would then have to queue behind them.
+// A token with a norm is a model's residual stream, which is in L2 already.
+QGEN_DEVICE void prefetch_unsorted(const Product &p, int token, bool is_first_share) {
+    const int at = 32 * threadIdx.x, bytes = p.columns * type_bytes(p.type);
+    if (is_first_share && threadIdx.x == 0) prefetch_to_l2(p.ids + int64_t(p.id_bytes) * token);
+    if (is_first_share && at < bytes) prefetch_to_l2(input_of(p, token) + at);
+    wait_for_inputs();
+    if (at < bytes) prefetch_to_l1(input_of(p, token) + at);
+}
+
 // `place` is this thread block's among those of the product.
 template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Product &p, uint32_t place = blockIdx.x) {
     if (!p.late && !p.ids) let_next_kernel_start();
+    const TableCopy<F> table_copy;
     const MmvqWork work(p, place);
     const Range panels = Range{0, p.panels()}.part(work.split, p.splits);
     uint8_t *rings = shared_memory() + F::SHARED_TABLE_BYTES, *quantized = rings + warp_count() * Ring::BYTES;
     float *results = reinterpret_cast<float *>(quantized + p.panels() * Columns::SHARED_BYTES_A_BLOCK);
 
+    if (Columns::TOKENS == 1 && p.ids && !p.norm) prefetch_unsorted(p, p.shares.quotient(place), work.share == 0);
     const TokenTile tile(p, p.shares.quotient(place));
     if (tile.count == 0) {
         if (!p.routes_at && work.share == 0 && warp_index() == 0) store_unrouted(p, tile.first, id_of(p, tile.first));
@@ -116,7 +131,7 @@ template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Produc
     if (!p.late && p.ids) let_next_kernel_start();  // the next kernel can rely on the ids from its start
     Columns columns(p, tile, quantized);
     Ring ring(rings + warp_index() * Ring::BYTES, p, tile.expert, work.strips, panels);
-    const uint32_t *table = stage_table<F>(shared_memory());
+    const uint32_t *table = table_copy.finish(shared_memory());
     if (F::SHARED_TABLE_BYTES) sync_threads();
     wait_for_inputs();
 

@@ -3,18 +3,24 @@
 #pragma once
 #include "int8.cuh"
 #include "norm.cuh"
-#include "token_tiles.cuh"
+#include "places.cuh"
 
 namespace qgen {
 
-template <int GROUP> QGEN_DEVICE void store_prepared(const Product &p, int place, int panel, const Quantized &q) {
+template <int GROUP, class Places>
+QGEN_DEVICE void store_prepared(const Product &p, const Places &places, int panel, Quantized q) {
     using S = Slots<GROUP>;
-    const int group = quad_index(), t = place_in_quad(), column = place % 8;
+    const int group = quad_index(), t = place_in_quad();
     const float sum = group_sum<GROUP>(q);
-    PreparedPanel &to = p.in_scratch<PreparedPanel>(0)[int64_t(place / 8) * p.panels() + panel];
-    to.levels[group / 2][4 * column + t][group % 2] = q.levels;
-    if (t == 0) to.scales[group / 2][column / 2][group % 2][column % 2] = q.scale;
-    if (t % (GROUP / 8) == 0) to.sums[4 * column + S::owner_of(group, S::own_part())][S::slot_of(group)] = sum;
+    if (GROUP == 16 && p.is_half_deep) q.levels = by_parts(q.levels);
+    places.each(p, [&](const Place &own) {
+        const uint32_t place = own.index;
+        PreparedPanel &to = p.in_scratch<PreparedPanel>(0)[int64_t(place / 8) * p.panels() + panel];
+        const int column = place % 8;
+        to.levels[group / 2][4 * column + t][group % 2] = q.levels;
+        if (t == 0) to.scales[group / 2][column / 2][group % 2][column % 2] = q.scale;
+        if (t % (GROUP / 8) == 0) to.sums[4 * column + S::owner_of(group, S::own_part())][S::slot_of(group)] = sum;
+    });
 }
 
 // A thread block takes one panel of 8 tokens.
@@ -29,23 +35,41 @@ template <int GROUP> QGEN_DEVICE void prepare_int8(const Product &p) {
 
     EightValues raw;
     raw.load(p, input, first_column);
-    if (const int place = place_of(p, token); place >= 0) store_prepared<GROUP>(p, place, panel, quantize(p.type, raw));
+    store_prepared<GROUP>(p, OwnPlace(p, token, nullptr), panel, quantize(p.type, raw));
 }
 
-// With a norm, a thread block takes a token. Shared memory: a float for each panel.
-template <int GROUP> QGEN_DEVICE void prepare_normed_int8(const Product &p) {
+// With experts, a thread block takes an input. Shared memory: that of its places.
+template <int GROUP> QGEN_DEVICE void prepare_routed_int8(const Product &p) {
+    let_next_kernel_start();
+    const RoutedPlaces places(p, blockIdx.x, shared_memory());
+    const uint8_t *input = input_of(p, places.first_token);
+    wait_for_inputs();
+
+    EightValues raw;
+    raw.load(p, input, 8 * threadIdx.x);
+    places.find(p);
+    QGEN_ROLLED for (int panel = warp_index(); panel < p.panels(); panel += warp_count()) {
+        const Quantized q = quantize(p.type, raw);
+        raw.load(p, input, TILE_COLUMNS * (panel + warp_count()) + 8 * lane_index());
+        store_prepared<GROUP>(p, places, panel, q);
+    }
+}
+
+// So it does with a norm. Shared memory: a float for each panel, then from a multiple of 16 bytes, that of its places.
+template <int GROUP, class Places> QGEN_DEVICE void prepare_normed_int8(const Product &p) {
     const auto squares = [](int panel) -> float & { return reinterpret_cast<float *>(shared_memory())[panel]; };
     let_next_kernel_start();
+    const Places places(p, blockIdx.x, shared_memory() + sizeof(float4) * divide_up(p.panels(), 4));
     prefetch_gains(p);
     wait_for_inputs();
 
     NormedToken<2> token;
-    token.load(p, input_of(p, blockIdx.x));
-    const int place = place_of(p, blockIdx.x);
-    if (place < 0) return;
+    token.load(p, input_of(p, places.first_token));
+    places.find(p);
     token.measure(p, squares);
     sync_threads();
-    token.apply(p, squares, [&](int panel, const float (&v)[8]) { store_prepared<GROUP>(p, place, panel, quantize(v)); });
+    token.apply(p, squares,
+                [&](int panel, const float (&v)[8]) { store_prepared<GROUP>(p, places, panel, quantize(v)); });
 }
 
 }  // namespace qgen

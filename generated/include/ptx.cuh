@@ -8,6 +8,7 @@
 #define QGEN_STATIC static QGEN_DEVICE
 #define QGEN_TABLE static __device__ const
 #define QGEN_UNROLL _Pragma("unroll")
+#define QGEN_IN_TWOS _Pragma("unroll 2")
 #define QGEN_IN_FOURS _Pragma("unroll 4")
 #define QGEN_ROLLED _Pragma("unroll 1")
 #define QGEN_RARELY(condition) __builtin_expect(bool(condition), false)
@@ -123,6 +124,8 @@ QGEN_DEVICE uint32_t twice(uint32_t pair, int half) {  // the assembler folds th
 
 QGEN_DEVICE void sync_warp() { __syncwarp(); }
 QGEN_DEVICE void sync_threads() { __syncthreads(); }
+// Only the first so many threads take part.
+template <int THREADS> QGEN_DEVICE void sync_first() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
 template <class T> QGEN_DEVICE T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane); }
 template <class T> QGEN_DEVICE T shuffle_in_quad(T value, int lane) { return __shfl_sync(~0u, value, lane, 4); }
 template <class T> QGEN_DEVICE T shuffle_xor(T value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
@@ -135,10 +138,18 @@ QGEN_DEVICE uint32_t largest_of_warp(uint32_t value) {
     return value;
 #endif
 }
+QGEN_DEVICE int total_of_warp(int value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_add_sync(~0u, value);
+#else
+    QGEN_UNROLL for (int mask = 1; mask < 32; mask *= 2) value += shuffle_xor(value, mask);
+    return value;
+#endif
+}
 QGEN_DEVICE void add_to(uint32_t *counter, uint32_t amount) { atomicAdd(counter, amount); }
 
-// All threads of `count` thread blocks call this. It is true in the one that comes last, which then sees what the others
-// wrote before. The counter, in global memory, starts and ends at zero.
+// All threads of `count` thread blocks call this. It is true in the one that comes last, which then sees what the
+// others wrote before. The counter, in global memory, starts and ends at zero.
 QGEN_DEVICE bool is_last_to_arrive(uint32_t *counter, uint32_t count) {
     uint32_t before = 0;
     __syncthreads();
@@ -153,13 +164,34 @@ QGEN_DEVICE bool is_last_to_arrive(uint32_t *counter, uint32_t count) {
 // Clusters of thread blocks, from sm_90 on. A wait ends when all threads of the cluster have arrived.
 #if __CUDA_ARCH__ >= 900
 QGEN_DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+QGEN_DEVICE void arrive_in_cluster_unordered() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+// This arrival orders only this thread block's own shared memory, and so need not wait for its global writes.
+QGEN_DEVICE void offer_shared_memory() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+#else
+    arrive_in_cluster();
+#endif
+}
 QGEN_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 QGEN_DEVICE float *in_first_of_cluster(float *shared) {
     asm("mapa.u64 %0, %0, 0;" : "+l"(shared));
     return shared;
 }
+// What lies at this place in the shared memory of the cluster's thread block `rank`.
+QGEN_DEVICE float4 load_from_cluster(const float4 *shared, int rank) {
+    float4 v;
+    asm volatile(
+        "{ .reg .b32 at; mapa.shared::cluster.u32 at, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at]; }"
+        : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+        : "r"(uint32_t(__cvta_generic_to_shared(shared))), "r"(rank));
+    return v;
+}
 #else
 QGEN_DEVICE void arrive_in_cluster() {}
+QGEN_DEVICE void arrive_in_cluster_unordered() {}
+QGEN_DEVICE void offer_shared_memory() {}
+QGEN_DEVICE float4 load_from_cluster(const float4 *shared, int) { return *shared; }
 QGEN_DEVICE void wait_for_cluster() {}
 QGEN_DEVICE float *in_first_of_cluster(float *shared) { return shared; }
 #endif
@@ -214,6 +246,11 @@ QGEN_DEVICE uint32_t load1(const void *from) {
 }
 // L2 is coherent, so this may come before wait_for_inputs().
 QGEN_DEVICE void prefetch_to_l2(const void *from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+QGEN_DEVICE void prefetch_all_to_l2(const uint8_t *from, uint32_t bytes) {  // a whole thread block calls this
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+#endif
+}
 QGEN_DEVICE void prefetch_to_l1(const void *from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
 
 #if __CUDA_ARCH__ >= 800
@@ -236,6 +273,7 @@ template <int PENDING> QGEN_DEVICE void wait_for_copies() {}
 // ---- Tensor cores
 //
 // mma_int8 is 16 x 8 x 32: each lane brings 8 levels of its two rows, and the matching 8 of one column.
+// mma_int8_part is half as deep, and each lane brings 4.
 // mma_float is 16 x 8 x 8 to float32's accuracy: each lane brings 2 values of its two rows, and 2 of one column.
 
 #if __CUDA_ARCH__ >= 800
@@ -248,6 +286,20 @@ template <bool SIGNED> QGEN_DEVICE int4 mma_int8(int4 c, uint2 row0, uint2 row8,
         : "=r"(d.x), "=r"(d.y), "=r"(d.z), "=r"(d.w)                                                            \
         : "r"(row0.x), "r"(row8.x), "r"(row0.y), "r"(row8.y), "r"(column.x), "r"(column.y), "r"(c.x), "r"(c.y), \
           "r"(c.z), "r"(c.w))
+    if constexpr (SIGNED)
+        QGEN_MMA("s8");
+    else
+        QGEN_MMA("u8");
+#undef QGEN_MMA
+    return d;
+}
+
+template <bool SIGNED> QGEN_DEVICE int4 mma_int8_part(int4 c, uint32_t row0, uint32_t row8, uint32_t column) {
+    int4 d;
+#define QGEN_MMA(type)                                                                                        \
+    asm("mma.sync.aligned.m16n8k16.row.col.s32." type ".s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%7,%8,%9,%10};" \
+        : "=r"(d.x), "=r"(d.y), "=r"(d.z), "=r"(d.w)                                                          \
+        : "r"(row0), "r"(row8), "r"(column), "r"(c.x), "r"(c.y), "r"(c.z), "r"(c.w))
     if constexpr (SIGNED)
         QGEN_MMA("s8");
     else
@@ -285,10 +337,12 @@ template <bool SIGNED> QGEN_DEVICE void mma_quarter(int &even, int &odd, uint32_
         QGEN_MMA("u8");
 #undef QGEN_MMA
 }
-template <bool SIGNED> QGEN_DEVICE int4 mma_int8(int4 c, uint2 row0, uint2 row8, uint2 column) {
-    mma_quarter<SIGNED>(c.x, c.y, row0.x, column.x), mma_quarter<SIGNED>(c.z, c.w, row8.x, column.x);
-    mma_quarter<SIGNED>(c.x, c.y, row0.y, column.y), mma_quarter<SIGNED>(c.z, c.w, row8.y, column.y);
+template <bool SIGNED> QGEN_DEVICE int4 mma_int8_part(int4 c, uint32_t row0, uint32_t row8, uint32_t column) {
+    mma_quarter<SIGNED>(c.x, c.y, row0, column), mma_quarter<SIGNED>(c.z, c.w, row8, column);
     return c;
+}
+template <bool SIGNED> QGEN_DEVICE int4 mma_int8(int4 c, uint2 row0, uint2 row8, uint2 column) {
+    return mma_int8_part<SIGNED>(mma_int8_part<SIGNED>(c, row0.x, row8.x, column.x), row0.y, row8.y, column.y);
 }
 
 QGEN_DEVICE float4 mma_float(float4 c, float2 row0, float2 row8, float2 column) {
@@ -338,9 +392,14 @@ QGEN_DEVICE float4 mma_f16(float4 c, uint4 rows, uint2 column) {
 
 // ---- Hopper only: bulk copies, their barriers, and the fences round wgmma (wgmma.cuh has the product itself)
 
-QGEN_DEVICE void init_barrier(uint64_t *barrier) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(shared_address(barrier))
-                 : "memory");
+QGEN_DEVICE void init_barrier(uint64_t *barrier, int arrivals = 1) {
+    asm volatile(
+        "mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;" ::"r"(shared_address(barrier)),
+        "r"(arrivals)
+        : "memory");
+}
+QGEN_DEVICE void arrive_at_barrier(uint64_t *barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 QGEN_DEVICE bool is_chosen_lane() {  // unlike a test of the lane's index, it lets the compiler use uniform registers
     uint32_t chosen;
@@ -363,19 +422,18 @@ QGEN_DEVICE void wait_for_barrier(uint64_t *barrier, int parity) {
                  "r"(parity)
                  : "memory");
 }
-// Counts to `last` and starts again; true for the caller that reaches it.
-QGEN_DEVICE bool count_arrival(uint32_t *counter, uint32_t last) {
-    uint32_t before;
-    asm volatile("atom.shared.inc.u32 %0, [%1], %2;"
-                 : "=r"(before)
-                 : "r"(shared_address(counter)), "r"(last)
-                 : "memory");
-    return before == last;
+
+// A warpgroup changes the number of its registers.
+template <int COUNT> QGEN_DEVICE void raise_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT> QGEN_DEVICE void lower_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
 // Rows of 128 bytes with the 128-byte swizzle, 8 rows to a kilobyte. Adding 1 moves it by 16 bytes.
-QGEN_DEVICE uint64_t matrix_descriptor(const void *shared) {
-    return 0x4000004000010000ull | (shared_address(shared) & 0x3ffff) >> 4;
+QGEN_DEVICE uint64_t matrix_descriptor(const void *shared, uint32_t offset) {
+    return 0x4000004000000000ull | (0x10000 | (shared_address(shared) & 0x3ffff) >> 4) + offset / 16;
 }
 QGEN_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 QGEN_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

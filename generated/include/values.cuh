@@ -55,7 +55,7 @@ QGEN_DEVICE void store_two(Type type, uint8_t *values, int64_t index, float2 v) 
 }
 
 // Eight neighbouring activations, not yet converted: the load can then be issued long before they are needed.
-struct EightValues {
+struct alignas(16) EightValues {
     uint4 first, second;
 
     QGEN_DEVICE void load(Type type, const uint8_t *values, int column, int columns) {
@@ -64,7 +64,9 @@ struct EightValues {
         if (column < columns) first = load16(from);
         if (column < columns && type == FLOAT32) second = load16(from + 16);
     }
-    QGEN_DEVICE void load(const Product &p, const uint8_t *token, int column) { load(p.type, token, column, p.columns); }
+    QGEN_DEVICE void load(const Product &p, const uint8_t *token, int column) {
+        load(p.type, token, column, p.columns);
+    }
 
     QGEN_DEVICE void convert(Type type, float (&values)[8]) const {
         const uint32_t words[] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
@@ -102,6 +104,14 @@ QGEN_DEVICE void store_aligned_four(Type type, uint8_t *values, int64_t index, f
         *reinterpret_cast<float4 *>(values + 4 * index) = v;
     else
         *reinterpret_cast<uint2 *>(values + 2 * index) = {narrow(type, v.x, v.y), narrow(type, v.z, v.w)};
+}
+
+// With 16-bit values that is one store, so that neighbouring lanes write whole sectors.
+QGEN_DEVICE void store_aligned_eight(Type type, uint8_t *values, int64_t index, float4 a, float4 b) {
+    if (type == FLOAT32)
+        return store_aligned_four(FLOAT32, values, index, a), store_aligned_four(FLOAT32, values, index + 4, b);
+    *reinterpret_cast<uint4 *>(values + 2 * index) = {narrow(type, a.x, a.y), narrow(type, a.z, a.w),
+                                                      narrow(type, b.x, b.y), narrow(type, b.z, b.w)};
 }
 
 }  // namespace qgen

@@ -23,7 +23,7 @@ from qgen.runtime.problem import Problem
 
 _TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 2048)
 _SHARED = (
-    *(kernels.TO_TILES, kernels.TO_ROWS, kernels.GATHER, kernels.ROUTE, kernels.ADD_SPLITS, kernels.PREPARE_F16),
+    *(kernels.TO_TILES, kernels.TO_ROWS, kernels.GATHER, kernels.ROUTE, kernels.ADD_SPLITS, kernels.prepare_f16()),
     *map(kernels.prepare_int8, (16, 32)),
 )
 

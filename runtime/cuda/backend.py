@@ -14,9 +14,11 @@ from qgen.runtime.cuda.compilers import Compiler
 from qgen.runtime.cuda.gpus import Gpu
 from qgen.runtime.cuda.plan.dense import dense_launch
 from qgen.runtime.cuda.plan.launches import Launch
+from qgen.runtime.cuda.plan.look_up import look_up_plan
+from qgen.runtime.cuda.plan.mmvq import MMVQ_TOKENS
 from qgen.runtime.cuda.plan.rules import plan_for
+from qgen.runtime.cuda.plan.table import Variant
 from qgen.runtime.cuda.plan.tune import tuner
-from qgen.runtime.cuda.plan.variants import MMVQ_TOKENS, Variant, look_up_plan
 from qgen.runtime.device import Buffer, Device, load_new
 from qgen.runtime.problem import Plan, Problem, divide_up
 from qgen.runtime.tuning.search import Tuner

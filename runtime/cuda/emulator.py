@@ -16,7 +16,7 @@ from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
 from qgen.runtime.cuda.backend import Bound, CudaBackend
 from qgen.runtime.cuda.compilers import HostCompiler
-from qgen.runtime.cuda.gpus import Gpu, typical_gpu
+from qgen.runtime.cuda.gpus import LARGEST_CLUSTER, Gpu, typical_gpu
 from qgen.runtime.cuda.plan.launches import Launch
 from qgen.runtime.device import Buffer
 
@@ -31,7 +31,7 @@ class _Launch(Structure):
 
     _fields_ = (
         *((name, c_void_p) for name in ("kernel", "arguments", "shared", "buffers")),
-        *((name, c_int) for name in ("buffer_count", "grid", "threads", "shared_bytes")),
+        *((name, c_int) for name in ("buffer_count", "grid", "threads", "cluster", "shared_bytes", "shared_pitch")),
         ("fault", c_char * 256),
     )
 
@@ -75,7 +75,8 @@ class Emulator(CudaBackend):
         super().__init__("emulator", gpu, HostCompiler())
         self._memory: WeakKeyDictionary[Buffer, Array] = WeakKeyDictionary()
         self._lent: dict[int, Buffer] = {}
-        self._shared = _aligned(like.shared_bytes + _GUARD_BYTES)
+        self._shared_pitch = like.shared_bytes + _GUARD_BYTES
+        self._shared = _aligned(LARGEST_CLUSTER * self._shared_pitch)
 
     def __exit__(self, *_: object) -> None:
         pass
@@ -138,7 +139,8 @@ class Emulator(CudaBackend):
 
     def _run_grid(self, function: Any, launch: Launch, arguments: Any) -> None:
         shared_bytes = launch.shared_bytes + launch.idle_bytes
-        if shared_bytes > self.gpu.shared_bytes or not 0 < launch.threads <= launch.kernel.threads:
+        is_too_large = shared_bytes > self.gpu.shared_bytes or launch.cluster > self.gpu.largest_cluster
+        if is_too_large or not 0 < launch.threads <= launch.kernel.threads:
             raise Error(f"no {self.gpu.arch} GPU could launch {launch}")
         structs = arguments[launch.segment :] if isinstance(arguments, ctypes.Array) else [arguments]
         awaited = [address for struct in structs for address in launch.kernel.argument.awaited(struct)]
@@ -146,7 +148,8 @@ class Emulator(CudaBackend):
             live = list(self._memory)
             bounds = _bounds(live, awaited)
             pointers = (function, ctypes.addressof(structs[0]), self._shared.ctypes.data, bounds.ctypes.data)
-            request = _Launch(*pointers, len(live), launch.grid, launch.threads, launch.shared_bytes)
+            sizes = launch.threads, launch.cluster, launch.shared_bytes, self._shared_pitch
+            request = _Launch(*pointers, len(live), launch.grid, *sizes)
             _library().qgen_run_grid(ctypes.byref(request))
         if request.fault:
             raise Error(f"{launch.kernel.name}: {request.fault.decode()}")

@@ -7,6 +7,7 @@ from qgen.codegen.errors import Error
 
 REGISTERS = 1 << 16  # of a multiprocessor
 OLDEST = 75
+LARGEST_CLUSTER = 8  # thread blocks
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,17 @@ class Gpu:
         return self.arch == "sm_90a"
 
     @property
+    def has_fast_f16(self) -> bool:
+        """Whether f16 `mma` with float32 sums outruns int8 `mma` with its scaling. A GeForce runs it at half rate."""
+        return self.capability in (80, 90, 100)
+
+    @property
     def has_dependent_launch(self) -> bool:
         return self.capability >= 90
 
     @property
-    def has_clusters(self) -> bool:
-        return self.capability in (90, 100) and not self.is_emulated
+    def largest_cluster(self) -> int:
+        return LARGEST_CLUSTER if self.capability in (90, 100) else 1
 
     def shared_bytes_for(self, resident: int) -> int:
         """What each thread block can have if so many are to share a multiprocessor."""

@@ -92,10 +92,11 @@ class Tables(Generic[V]):
         for (name, rows, columns), entries in sorted(table.items()):
             lines += ["", f"[formats.{name}.{rows}x{columns}]"]
             for tokens, variant in sorted(entries.items(), key=lambda entry: entry[0].start):
+                fields = _fields(type(variant))
                 values = {"kernel": names[type(variant)]} | {
                     key: value
-                    for key, field in _fields(type(variant)).items()
-                    if (value := getattr(variant, field.name)) != field.default
+                    for key in self._choices[type(variant)]
+                    if (value := getattr(variant, fields[key].name)) != fields[key].default
                 }
                 span = f"{tokens[0]}-{tokens[-1]}" if len(tokens) > 1 else tokens[0]
                 lines.append(

@@ -49,7 +49,8 @@ class Rotation:
         self.exact = self.pool.astype(np.float64) @ values.astype(np.float64).mT  # [expert, token, row]
 
     def problem(self, tokens: int) -> Problem:
-        return Problem(self.weights.format, self.weights.rows, self.weights.columns, tokens * self.top_k, self.experts)
+        sizes = self.weights.rows, self.weights.columns, tokens * self.top_k, self.experts
+        return Problem(self.weights.format, *sizes, top_k=self.top_k, shares_inputs=self.top_k > 1)
 
 
 class Workload:

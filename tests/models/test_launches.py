@@ -13,9 +13,10 @@ from qgen.models.generation import places, timing
 from qgen.models.launches import launches_of, model_kernels
 from qgen.runtime.cuda import compilers
 from qgen.runtime.cuda.gpus import typical_gpu
+from qgen.runtime.cuda.plan.mmq import HopperMmq
+from qgen.runtime.cuda.plan.mmvq import Mmvq
 from qgen.runtime.cuda.plan.rules import plan_by_rule, plan_for
 from qgen.runtime.cuda.plan.table import HOPPER_TABLE, TABLES, store, table_path, tuned_variants
-from qgen.runtime.cuda.plan.variants import HopperMmq, Mmvq
 from qgen.runtime.cuda.step import batch
 from qgen.runtime.cuda.step import tuning as chain_tuning
 from qgen.runtime.devices import open_device

@@ -8,7 +8,7 @@ import qgen
 from qgen.runtime import operations
 from qgen.runtime.device import Buffer
 from qgen.runtime.weights import Weights
-from qgen.torch import Linear, Packed
+from qgen.torch import Packed
 from qgen.torch.layers import OutputLayer
 from qgen.torch.operators import backends, logits
 
@@ -63,7 +63,7 @@ def error(result, exact):
 
 @pytest.mark.parametrize(
     ("arch", "tokens", "products"),
-    [("sm_90a", 1, [2]), ("sm_90a", 9, [18]), ("sm_80", 20, [40]), ("sm_80", 129, [])],
+    [("sm_90a", 1, [2]), ("sm_90a", 9, [18]), ("sm_86", 20, [40]), ("sm_86", 129, [])],
 )
 def test_outliers_do_not_spoil_the_logits(arch, tokens, products, run_as, monkeypatch):
     monkeypatch.setattr(logits, "_SLAB_ROWS", 16)
@@ -71,7 +71,8 @@ def test_outliers_do_not_spoil_the_logits(arch, tokens, products, run_as, monkey
     place, launched = run_as(arch)
     assert error(layer.to(place)(x.to(place)), exact) < 0.01
     assert launched == products
-    assert error(Linear(layer.packed, layer.bias)(x.to(place)), exact) > 0.1
+    plain = backends.multiply(x.to(place), None, backends.Stored(*layer.packed.operands()), layer.bias)
+    assert error(plain, exact) > 0.1
 
 
 def test_tokens_that_are_not_rounded_to_int8_are_multiplied_once(run_as):
@@ -85,7 +86,7 @@ def test_long_inputs_may_hold_any_values(run_as):
     layer, x, _ = with_outliers(129)
     x[0, :4] *= torch.tensor([1e6, 1e-30, 0, torch.nan])[:, None]
     exact = (x.double() @ layer.packed.dequantize().double().T)[0]
-    place, _ = run_as("sm_80")
+    place, _ = run_as("sm_86")
     y = OutputLayer(layer.packed).to(place)(x.to(place))[0].double()
     assert max(error(y[token], exact[token]) for token in (0, 1, 4)) < 0.01
     assert not y[2].any() and y[3].isnan().all()

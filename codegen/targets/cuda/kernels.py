@@ -12,7 +12,7 @@ from qgen.codegen.targets.cuda.target import CUDA
 
 FUSED_TOKENS = 2  # MMVQ can round so many tokens to int8 itself
 FOLDED_TOKENS = 4
-WGMMA_TOKENS = (16, 32, 48, 64, 96, 128, 192, 256)
+WGMMA_TOKENS = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 256)
 _FLOAT_BYTES = 4
 
 
@@ -43,7 +43,8 @@ class Kernel:
 # ---- Sizes
 
 PREPARED_PANEL = Size("sizeof(PreparedPanel)", 2816)  # one panel of 8 tokens, rounded to int8
-STAGE_CONTROL = Size("TokenStages<0, 0>::CONTROL_BYTES", 12)
+STAGE_BARRIERS = Size("sizeof(StageBarriers)", 16)
+FETCHING_REGISTERS = Size("FETCHING_REGISTERS", 40)  # of the warps of Hopper's MMQ that do not multiply
 
 
 def ring(spec: Spec, *, strips: int, depth: int, bulk: bool = False) -> Size:
@@ -63,8 +64,21 @@ def rounded_panel(spec: Spec, *, tokens: int, strips: int) -> Size:
 
 def output_tile(*, tokens: int, strips: int) -> Size:
     """The shared memory through which an MMQ thread block's results pass."""
-    padding = 4  # floats of each token, against bank conflicts
-    return Size(f"OutputTile<{tokens}, {strips}>::BYTES", tokens * (TILE_ROWS * strips + padding) * _FLOAT_BYTES)
+    padding = 4 + 3  # for each token: floats against bank conflicts, its number, and its scale in two teams
+    return Size(f"OutputTile<{tokens}, {strips}, 1024>::BYTES", tokens * (TILE_ROWS * strips + padding) * _FLOAT_BYTES)
+
+
+def weight_stage(spec: Spec, warps: int) -> Size:
+    """The shared memory in which Hopper's MMQ holds a tile for each warp, with the scales of its rows."""
+    each = CUDA.lower(spec).tile.size + 2 * _FLOAT_BYTES * TILE_ROWS
+    return Size(f"HopperMmq<Decoder, 8, {warps}, 1, 64>::WEIGHT_BYTES", warps * each)
+
+
+def token_stage(spec: Spec, *, int8: bool, tokens: int) -> Size:
+    """The shared memory in which the portable MMQ holds one panel of its tokens."""
+    unused_sums = 0 if CUDA.lower(spec).offset else 32 * 4 * _FLOAT_BYTES
+    size = tokens // 8 * (PREPARED_PANEL.bytes - unused_sums) if int8 else 2 * tokens * TILE_COLUMNS
+    return Size(f"{'Int8' if int8 else 'F16'}Sums<Decoder, {tokens}, 8, 1>::STAGE_BYTES", size)
 
 
 def _ring_type(strips: int, depth: int, bulk: bool) -> str:
@@ -83,21 +97,38 @@ TO_TILES = Kernel("to_tiles", "repack.cuh", "repack<true>", argument=arguments.R
 TO_ROWS = Kernel("to_rows", "repack.cuh", "repack<false>", argument=arguments.REPACK)
 GATHER = Kernel("gather", "gather.cuh", "gather", argument=arguments.GATHER)
 READ_ONLY = Kernel("read_only", "read_only.cuh", "read_only", argument=arguments.SPAN, threads=1024)
-PREPARE_F16 = Kernel("prepare_f16", "prepare_f16.cuh", "prepare_f16<false>", threads=512)
-PREPARE_NORMED_F16 = Kernel("prepare_normed_f16", "prepare_f16.cuh", "prepare_f16<true>", threads=512)
 MIX = Kernel("mix", "mix.cuh", "mix")
 ADD_SPLITS = Kernel("add_splits", "add_splits.cuh", "add_splits")
 ROUTE = Kernel("route", "route.cuh", "route", threads=1024)
 
 
-def prepare_int8(group: int) -> Kernel:
-    name, function = f"prepare_int8_g{group}", f"prepare_int8<{group}>"
-    return Kernel(name, "prepare_int8.cuh", function, registers=32, sizes=(PREPARED_PANEL,))
+def prepare_f16(*, normed: bool = False, routed: bool = False) -> Kernel:
+    function = f"prepare_f16<{str(normed).lower()}, {_places_type(routed)}>"
+    return Kernel(
+        _preparing(normed, routed, "f16"),
+        "prepare_f16.cuh",
+        function,
+        threads=512,
+        registers=48 if normed or routed else 32,
+    )
 
 
-def prepare_normed_int8(group: int) -> Kernel:
-    name, function = f"prepare_normed_int8_g{group}", f"prepare_normed_int8<{group}>"
-    return Kernel(name, "prepare_int8.cuh", function, threads=512, registers=64, sizes=(PREPARED_PANEL,))
+def prepare_int8(group: int, *, normed: bool = False, routed: bool = False) -> Kernel:
+    if normed:
+        function = f"prepare_normed_int8<{group}, {_places_type(routed)}>"
+    else:
+        function = f"{_preparing(normed, routed, 'int8')}<{group}>"
+    threads, registers = (512, 64) if normed or routed else (256, 32)
+    name, sizes = _preparing(normed, routed, f"int8_g{group}"), (PREPARED_PANEL,)
+    return Kernel(name, "prepare_int8.cuh", function, threads=threads, registers=registers, sizes=sizes)
+
+
+def _preparing(normed: bool, routed: bool, result: str) -> str:
+    return f"prepare_{'normed_' * normed}{'routed_' * routed}{result}"
+
+
+def _places_type(routed: bool) -> str:
+    return "RoutedPlaces" if routed else "OwnPlace"
 
 
 # ---- Kernels of one format
@@ -127,27 +158,32 @@ def mmvq(
     )
 
 
-def mmq_hopper(spec: Spec, *, tokens: int, warps: int, stage_columns: int, depth: int, registers: int) -> Kernel:
+def mmq_hopper(
+    spec: Spec, *, tokens: int, warps: int, teams: int, stage_columns: int, registers: int, raised: int
+) -> Kernel:
+    """So many warps of each team multiply. They raise their registers to `raised`, unless that is 0."""
     return Kernel(
-        f"mmq_hopper_tokens{tokens}_warps{warps}_columns{stage_columns}_depth{depth}_regs{registers}",
+        f"mmq_hopper_tokens{tokens}_warps{warps}_teams{teams}_columns{stage_columns}_regs{raised or registers}",
         "mmq_hopper.cuh",
-        f"mmq_hopper<Decoder, {tokens}, {warps}, {stage_columns}, {depth}>",
+        f"mmq_hopper<Decoder, {tokens}, {warps}, {teams}, {stage_columns}, {raised}>",
         spec,
-        threads=32 * warps,
+        threads=32 * (teams * warps + (4 if raised else 2 * teams)),
         registers=registers,
-        sizes=(ring(spec, strips=1, depth=depth), output_tile(tokens=tokens, strips=warps), STAGE_CONTROL),
+        sizes=(weight_stage(spec, warps), output_tile(tokens=tokens, strips=warps), STAGE_BARRIERS, FETCHING_REGISTERS),
     )
 
 
-def mmq_int8(spec: Spec, *, tokens: int, warps: int, strips: int, registers: int) -> Kernel:
+def mmq_portable(spec: Spec, *, int8: bool, tokens: int, warps: int, strips: int, registers: int) -> Kernel:
+    name = "mmq_int8" if int8 else "mmq_f16"
+    stage, output = token_stage(spec, int8=int8, tokens=tokens), output_tile(tokens=tokens, strips=warps * strips)
     return Kernel(
-        f"mmq_int8_tokens{tokens}_warps{warps}_strips{strips}_regs{registers}",
-        "mmq_int8.cuh",
-        f"mmq_int8<Decoder, {tokens}, {warps}, {strips}>",
+        f"{name}_tokens{tokens}_warps{warps}_strips{strips}_regs{registers}",
+        f"{name}.cuh",
+        f"{name}<Decoder, {tokens}, {warps}, {strips}>",
         spec,
         threads=32 * warps,
         registers=registers,
-        sizes=(ring(spec, strips=strips, depth=1), output_tile(tokens=tokens, strips=warps * strips), PREPARED_PANEL),
+        sizes=(ring(spec, strips=strips, depth=1), output, stage),
     )
 
 

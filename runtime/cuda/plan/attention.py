@@ -12,7 +12,7 @@ from qgen.runtime.cuda.gpus import Gpu
 from qgen.runtime.cuda.plan.launches import Launch
 from qgen.runtime.problem import divide_up
 
-_MOST_SPLITS, _LARGEST_CLUSTER = 32, 8
+_MOST_SPLITS = 32
 _CLUSTER_TILES = 3  # for each warp; with more, further thread blocks gain more than a cluster's quick merge does
 
 
@@ -48,9 +48,9 @@ def _step_attention(gpu: Gpu, heads: Heads, sequences: int, tiles: int) -> StepA
     shared, splits = step_kernels.step_memory(size, rows, warps).bytes, 1
     while splits < _MOST_SPLITS and splits * warps < tiles and 2 * splits * groups <= gpu.multiprocessors:
         splits *= 2
-    if gpu.has_clusters and tiles <= _CLUSTER_TILES * _LARGEST_CLUSTER * warps:
-        splits = min(splits, _LARGEST_CLUSTER)
-    in_cluster = gpu.has_clusters and 1 < splits <= _LARGEST_CLUSTER
+    if gpu.largest_cluster > 1 and tiles <= _CLUSTER_TILES * gpu.largest_cluster * warps:
+        splits = min(splits, gpu.largest_cluster)
+    in_cluster = 1 < splits <= gpu.largest_cluster
     kernel = step_kernels.attend_step(size, rows=rows, warps=warps)
     shared += in_cluster * splits * part_bytes
     launch = Launch(kernel, groups * splits, 32 * warps, shared, cluster=splits if in_cluster else 1)

@@ -1,24 +1,23 @@
 """Which variant runs a product: the one in a tuning table, or else one chosen from the GPU's properties."""
 
 from collections.abc import Iterator
-from functools import partial
-from itertools import chain, product
-from typing import NamedTuple
+from itertools import chain
+from math import ceil
+
+import numpy as np
 
 from qgen.codegen.errors import Error
-from qgen.codegen.lowering.tile import TILE_ROWS
-from qgen.codegen.targets.cuda.kernels import WGMMA_TOKENS
 from qgen.codegen.targets.cuda.target import CUDA
 from qgen.runtime.cuda.gpus import Gpu
-from qgen.runtime.cuda.plan.table import tuned_variants
-from qgen.runtime.cuda.plan.variants import HOPPER_WARPS, INT8_TOKENS, MMVQ_TOKENS, HopperMmq, Int8Mmq, Mmvq, Variant
+from qgen.runtime.cuda.plan.estimates import token_tiles
+from qgen.runtime.cuda.plan.mmvq import MMVQ_TOKENS, MMVQ_WARPS, MOST_WAVES, Mmvq, dense_splits, mmvq_steps
+from qgen.runtime.cuda.plan.table import Variant, tuned_variants
+from qgen.runtime.cuda.plan.tilings import ranked_mmq
 from qgen.runtime.problem import Plan, Problem, divide_up
 
 _HEAVY_TILE = 2048  # bytes; below 4 bits a weight, instructions bound MMVQ, and above that memory does
 _SHORT_ROW = 24  # panels
-_MOST_SHARING_STRIPS = 32  # a multiprocessor; a taller product gains too little from the next one's early start
-_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
-_PARTIAL_BYTES_A_MICROSECOND = 2.5e6
+_MMVQ_START = 1.5  # of a thread block, in the time that a panel takes
 
 
 def plan_for(gpu: Gpu, problem: Problem) -> Plan:
@@ -39,26 +38,29 @@ def _first_plan(gpu: Gpu, problem: Problem, variants: Iterator[Variant]) -> Plan
 
 def _ranked(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
     """The best first, then ones that need less shared memory."""
-    if problem.experts:
-        return _for_experts(gpu, problem)
-    if problem.invariant:
-        return ranked_mmq(gpu, problem, splits=(_invariant_splits(gpu, problem),))
-    return _mmvq(gpu, problem) if problem.tokens <= MMVQ_TOKENS else ranked_mmq(gpu, problem)
+    if not problem.invariant and problem.experts:
+        yield from _expert_mmvq(gpu, problem)
+    if not problem.invariant and not problem.experts and problem.tokens <= MMVQ_TOKENS:
+        yield from _mmvq(gpu, problem)
+    else:
+        yield from ranked_mmq(gpu, problem)
 
 
 def _mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
-    tokens, is_short = problem.tokens, problem.panels <= _SHORT_ROW
-    is_heavy = CUDA.lower(problem.format).tile.size >= _HEAVY_TILE
+    tokens, is_short, decoder = problem.tokens, problem.panels <= _SHORT_ROW, CUDA.lower(problem.format)
+    is_heavy, strips = decoder.tile.size >= _HEAVY_TILE, divide_up(problem.all_strips, gpu.multiprocessors)
     # With dependent launch a deep ring only delays the tokens, which queue behind it. Without, it hides latency.
     depths = (1,) if gpu.has_dependent_launch else (2, 1)
-    # Leaving half of a multiprocessor to the next kernel pays among like products. In a model's chain of unlike ones,
-    # which a norm or a residual shows, two such thread blocks often land on one multiprocessor, and none on another.
-    is_tall = problem.all_strips > _MOST_SHARING_STRIPS * gpu.multiprocessors
-    if tokens <= 2 and is_short and not is_tall and not problem.operands & {"norm", "residual"}:
+    # Leaving half of a multiprocessor to the next kernel pays among like products that are neither tiny nor long. In a
+    # model's chain of unlike ones, which a norm or a residual shows, two such thread blocks often land on one.
+    is_middling = is_short and 1 < strips <= (4 if is_heavy else 8)
+    if tokens <= 2 and is_middling and not problem.operands & {"norm", "residual"}:
         yield Mmvq(tokens=tokens, strips=1, registers=64, depth=2, bulk=True)
     if tokens <= 1 + is_short:  # every thread block rounds every token, which pays only if there is little to round
         yield from (Mmvq(tokens=tokens, strips=1, registers=128, depth=depth) for depth in (2, 1))
-    if tokens > 8 and problem.all_strips > gpu.multiprocessors:
+    # Two strips at once halve the reading of the tokens, if half as many warps still all have work.
+    teams, unused_warps = divmod(MMVQ_WARPS // 2, dense_splits(problem))
+    if tokens > 8 and not unused_warps and (strips % (2 * teams) == 0 or strips > 8):
         yield from (Mmvq(tokens=16, strips=2, registers=255, depth=depth, late=True) for depth in depths)
     if tokens > 8:
         yield from (Mmvq(tokens=16, strips=1, registers=128, depth=depth, late=True) for depth in depths)
@@ -66,72 +68,36 @@ def _mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
     yield from (Mmvq(tokens=tile, strips=1, registers=112, depth=depth, late=is_heavy) for depth in depths)
 
 
-def _for_experts(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
-    tokens_an_expert, mmvq = problem.tokens / problem.experts, partial(Mmvq, strips=1, resident=2)
-    if not problem.invariant:
-        # Few experts are named twice, so sorting would not pay. It pays sooner if each thread block norms its token.
-        if tokens_an_expert <= (0.5 if "norm" in problem.operands else 1.25):
-            if "mix" in problem.operands:
-                yield Mmvq(tokens=1, strips=1, registers=128, depth=2)
-            if "norm" in problem.operands:
-                yield mmvq(tokens=1, registers=64, depth=1)
-            yield from (mmvq(tokens=1, registers=64, depth=2, bulk=bulk) for bulk in (True, False))
-        if tokens_an_expert <= 4.5:
-            yield from (mmvq(tokens=8, registers=112, depth=depth) for depth in (2, 1))
-        if tokens_an_expert <= 10 and not gpu.has_wgmma:
-            yield from (mmvq(tokens=16, registers=128, depth=depth) for depth in (2, 1))
-    yield from ranked_mmq(gpu, problem, splits=(1,))
+def _expert_mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
+    """Nothing if each expert has too many tokens."""
+    tokens_an_expert = problem.tokens / problem.experts
+
+    def mmvq(tokens: int, registers: int, depth: int, bulk: bool = False) -> Mmvq:
+        waves = _best_waves(
+            gpu, problem, problem.tokens if tokens == 1 else float(token_tiles(problem, np.array(tokens)))
+        )
+        return Mmvq(tokens=tokens, strips=1, registers=registers, depth=depth, bulk=bulk, resident=waves)
+
+    # Few experts are named twice, so sorting would not pay. It pays sooner if each thread block norms its token.
+    if tokens_an_expert <= (0.5 if "norm" in problem.operands else 1.1):
+        if "mix" in problem.operands:
+            yield Mmvq(tokens=1, strips=1, registers=128, depth=2)
+        if "norm" in problem.operands:  # in a model's chain two thread blocks share a multiprocessor in any case
+            yield Mmvq(tokens=1, strips=1, registers=64, depth=1, resident=2)
+        if problem.tokens == problem.top_k:  # the copy engine starts sooner, but keeps less in flight
+            yield mmvq(tokens=1, registers=64, depth=2, bulk=True)
+        yield mmvq(tokens=1, registers=64, depth=2)
+    for tokens, registers, most in () if gpu.has_wgmma else ((8, 112, 4.5), (16, 128, 10)):
+        if tokens_an_expert <= most:
+            yield from (mmvq(tokens, registers, depth) for depth in (2, 1))
 
 
-def _invariant_splits(gpu: Gpu, problem: Problem) -> int:
-    """Enough to keep the GPU busy with few tokens, but few enough that many tokens do not drown in partial sums."""
-    return max(1, min(4, problem.panels // 8, gpu.multiprocessors // divide_up(problem.all_strips, HOPPER_WARPS)))
+def _best_waves(gpu: Gpu, problem: Problem, tiles: float) -> int:
+    """The thread blocks for each multiprocessor that share out so many tiles of tokens most evenly."""
 
+    def steps(waves: int) -> float:
+        shares = min(problem.strips, max(1, int(gpu.multiprocessors * waves / tiles)))
+        own_steps = mmvq_steps(problem, divide_up(problem.strips, shares) << problem.gated)
+        return ceil(tiles * shares / gpu.multiprocessors) * (own_steps + _MMVQ_START)
 
-class _Tiling(NamedTuple):
-    """An MMQ thread block multiplies so many tokens by so many strips, over one of so many splits of the panels."""
-
-    tokens: int
-    strips: int
-    splits: int
-
-
-def ranked_mmq(gpu: Gpu, problem: Problem, splits: tuple[int, ...] = _SPLITS) -> Iterator[Variant]:
-    """By their estimated time."""
-    sizes = (WGMMA_TOKENS, [HOPPER_WARPS]) if gpu.has_wgmma else (INT8_TOKENS, [16, 8, 4])
-    tilings = map(_Tiling._make, product(*sizes, [count for count in splits if count <= problem.panels]))
-    for tiling in sorted(tilings, key=partial(_microseconds, gpu, problem)):
-        tokens, strips = tiling.tokens, tiling.strips
-        if not gpu.has_wgmma:
-            yield Int8Mmq(tokens=tokens, warps=min(strips, 8), strips=divide_up(strips, 8), splits=tiling.splits)
-            continue
-        hopper = partial(HopperMmq, tokens=tokens, splits=tiling.splits)
-        if tokens <= 96 and _thread_blocks(problem, tiling) > gpu.multiprocessors:
-            yield from (hopper(columns=columns, depth=1, resident=2) for columns in (256, 128))
-        yield from (hopper(columns=columns) for columns in (256, 128, 64) if tokens < 128 or columns < 256)
-
-
-def _thread_blocks(problem: Problem, tiling: _Tiling) -> float:
-    tiles: float = divide_up(problem.tokens, tiling.tokens)
-    if problem.experts:  # an expert's tokens vary by about the root of their mean
-        mean = problem.tokens / problem.experts
-        counts = [max(1, round(mean + deviation * mean**0.5)) for deviation in (-1.5, -0.7, -0.2, 0.2, 0.7, 1.5)]
-        tiles_an_expert = sum(divide_up(count, tiling.tokens) for count in counts) / len(counts)
-        tiles = min(problem.experts, problem.tokens) * tiles_an_expert
-    return tiles * divide_up(problem.all_strips, tiling.strips) * tiling.splits
-
-
-def _microseconds(gpu: Gpu, problem: Problem, tiling: _Tiling) -> float:
-    """The constants were fitted on an H100. Only the order of the estimates matters."""
-    tokens, strips, splits = tiling
-    if gpu.has_wgmma:
-        decoding, multiplying = 0.75 + 0.004 * tokens, 0.2 + 0.0105 * tokens
-        panel = max(decoding, multiplying)
-    else:
-        panel = (0.5 + 0.045 * tokens) * {16: 1, 8: 0.65, 4: 0.5}[strips]
-    starting, writing = 1.5, tokens * strips / 700
-    thread_block = divide_up(problem.panels, splits) * panel + starting + writing
-    waves = _thread_blocks(problem, tiling) / gpu.multiprocessors
-    partial_bytes = 4 * splits * problem.tokens * problem.all_strips * TILE_ROWS
-    adding = 2 + partial_bytes / _PARTIAL_BYTES_A_MICROSECOND if splits > 1 else 0
-    return (max(waves, 1) if problem.experts else -(-waves // 1)) * thread_block + adding
+    return min(range(1, MOST_WAVES + 1), key=steps)

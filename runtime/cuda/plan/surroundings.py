@@ -5,11 +5,17 @@ from dataclasses import replace
 from qgen.codegen.lowering.tile import TILE_COLUMNS, TILE_ROWS
 from qgen.codegen.targets.cuda import kernels
 from qgen.codegen.targets.cuda.target import CUDA
+from qgen.runtime.cuda.gpus import Gpu
 from qgen.runtime.cuda.plan.launches import Launch
 from qgen.runtime.problem import Plan, Problem, ScratchLayout, divide_up, round_up
 
+_MOST_COUNTED_IDS = 1 << 20  # by all preparing thread blocks together; a kernel of its own routes more in less time
+_IDS_A_THREAD = 4
+_LARGEST_FAN_OUT = 64
+_BUSY_WARPS = 32  # of a multiprocessor
 
-def surrounded(plan: Plan, *, prepares: bool = True, has_partials: bool = False) -> Plan:
+
+def surrounded(gpu: Gpu, plan: Plan, *, prepares: bool = True, has_partials: bool = False) -> Plan:
     """Adds the kernels that sort the tokens by expert and round them, and that add up the splits and the experts.
 
     A segment's `scratch` is where its tokens lie, counted from the start of the plan's.
@@ -21,52 +27,88 @@ def surrounded(plan: Plan, *, prepares: bool = True, has_partials: bool = False)
     if not prepares:
         scratch.take(1)  # a place of 0 would mean that there is none
     elif plan.int8:
-        groups = _groups(problem)
+        groups = _groups(problem, is_half_deep=bool(first.get("is_half_deep")))
         for group in dict.fromkeys(groups):
             before.append(_prepare_int8(problem, group)._replace(segment=groups.index(group)))
             at = scratch.take(divide_up(places, 8) * problem.panels * kernels.PREPARED_PANEL.bytes)
             for own in (own for own, own_group in zip(members, groups, strict=True) if own_group == group):
                 own["scratch"] = at
     else:
-        before.append(_prepare_f16(problem))
+        first["window"] = min(divide_up(problem.panels, first["splits"]), gpu.shared_bytes // 2 // (4 * TILE_COLUMNS))
+        before.append(_prepare_f16(gpu, problem, first["splits"], first["window"]))
         scratch.take(2 * places * problem.panels * TILE_COLUMNS)
-        token_scales_at = scratch.take(4 * places)
+        token_scales_at = scratch.take(8 * places * first["splits"])
         members = [own | {"token_scales_at": token_scales_at} for own in members]
     for index, (segment, own) in enumerate(zip(problem.segments, members, strict=True) if has_partials else ()):
         sums = problem.tokens * segment.strips * TILE_ROWS
-        after.append(Launch(kernels.ADD_SPLITS, grid=divide_up(sums, 4 * 256), segment=index))
-        own["partials_at"] = scratch.take(4 * own["splits"] * sums << problem.gated) - own.get("scratch", 0)
+        after.append(_in_fours(gpu, kernels.ADD_SPLITS, sums)._replace(segment=index))
+        own["partials_at"] = scratch.take(4 * own["parts"] * sums << problem.gated) - own.get("scratch", 0)
     if problem.experts and prepares:
-        warps, counters = min(32, divide_up(max(problem.tokens, problem.experts), 32)), 2 * problem.experts + 1
-        before.insert(0, Launch(kernels.ROUTE, 1 + divide_up(problem.tokens, warps), 32 * warps, 4 * counters))
-        members[0]["routes_at"] = scratch.take(4 * (2 * first["token_tiles"] + places + problem.tokens))  # a Routes
+        routes_at = scratch.take(4 * (2 * first["token_tiles"] + places + problem.tokens + 1))  # a Routes
+        before = _routed(gpu, problem, *before)
+        members[0] |= {"routes_at": routes_at, "fan_out": _fan_out(problem), "is_routed_ahead": len(before) > 1}
     if "mix" in problem.operands:
         sums = problem.tokens * problem.strips * TILE_ROWS
-        after.append(Launch(kernels.MIX, grid=divide_up(sums // problem.top_k, 4 * 256)))
+        after.append(_in_fours(gpu, kernels.MIX, sums // problem.top_k))
         members[0]["unmixed_at"] = scratch.take(4 * sums)
     return replace(plan, launches=(*before, *plan.launches, *after), members=tuple(members), scratch_bytes=scratch.size)
-
-
-def _groups(problem: Problem) -> list[int]:
-    """The size of the groups whose sums each segment's tokens need. Only an offset reads those, so most can share."""
-    decoders = [CUDA.lower(segment.format) for segment in problem.segments]
-    usual = next((decoder.group for decoder in decoders if decoder.offset), decoders[0].group)
-    return [decoder.group if decoder.offset else usual for decoder in decoders]
-
-
-def _prepare_int8(problem: Problem, group: int) -> Launch:
-    if "norm" not in problem.operands:
-        return Launch(kernels.prepare_int8(group), grid=divide_up(problem.tokens, 8) * problem.panels)
-    return norm_launch(kernels.prepare_normed_int8(group), problem.tokens, problem.columns)
 
 
 def norm_launch(kernel: kernels.Kernel, tokens: int, columns: int) -> Launch:
     """For a kernel that gives each token a thread block, whose warps take the panels in turn (norm.cuh)."""
     panels = divide_up(columns, TILE_COLUMNS)
-    return Launch(kernel, tokens, min(kernel.threads, 32 * panels), shared_bytes=4 * panels)
+    return Launch(kernel, tokens, min(kernel.threads, 32 * panels), shared_bytes=4 * round_up(panels, 4))
 
 
-def _prepare_f16(problem: Problem) -> Launch:
-    kernel, kept = (kernels.PREPARE_NORMED_F16, 16) if "norm" in problem.operands else (kernels.PREPARE_F16, 32)
-    threads = min(kernel.threads, round_up(problem.panels * TILE_COLUMNS // kept, 32))  # each keeps so many values
-    return Launch(kernel, problem.tokens, threads, shared_bytes=8 * 32)
+def _in_fours(gpu: Gpu, kernel: kernels.Kernel, results: int) -> Launch:
+    """For a kernel whose threads take four results each. Few of those are still spread over the whole GPU."""
+    threads = min(kernel.threads, round_up(divide_up(results, 4 * gpu.multiprocessors), 32))
+    return Launch(kernel, divide_up(results, 4 * threads), threads)
+
+
+def _groups(problem: Problem, is_half_deep: bool) -> list[int]:
+    """The size of the groups that each segment's tokens are prepared for.
+
+    As a rule that changes only their sums, which only an offset reads, and so most segments can share their tokens.
+    """
+    decoders = [CUDA.lower(segment.format) for segment in problem.segments]
+    usual = next((decoder.group for decoder in decoders if decoder.offset), decoders[0].group)
+    return [decoder.group if decoder.offset or is_half_deep else usual for decoder in decoders]
+
+
+def _fan_out(problem: Problem) -> int:
+    return problem.top_k if problem.shares_inputs and problem.top_k <= _LARGEST_FAN_OUT else 1
+
+
+def _prepare_int8(problem: Problem, group: int) -> Launch:
+    kernel = kernels.prepare_int8(group, normed="norm" in problem.operands, routed=bool(problem.experts))
+    if "norm" in problem.operands or problem.experts:
+        return norm_launch(kernel, problem.tokens // _fan_out(problem), problem.columns)
+    return Launch(kernel, grid=divide_up(problem.tokens, 8) * problem.panels)
+
+
+def _prepare_f16(gpu: Gpu, problem: Problem, splits: int, window: int) -> Launch:
+    """Thread blocks are large, since multiprocessors that the last kernel left idle take as many as will fit."""
+    inputs, each = problem.tokens // _fan_out(problem), 2
+    kernel = kernels.prepare_f16(normed="norm" in problem.operands, routed=bool(problem.experts))
+    if not problem.invariant:  # the number of warps decides the order in which a norm adds its squares
+        waves = inputs * problem.panels / (_BUSY_WARPS * gpu.multiprocessors)
+        each = 1 if waves <= 1 else 2 if waves <= 4 else 4  # panels of a warp, whose start costs more than a panel
+    threads = min(kernel.threads, 32 * divide_up(window, each))
+    return Launch(kernel, inputs * splits, threads, shared_bytes=4 * TILE_COLUMNS * window + 8 * 32)
+
+
+def _routed(gpu: Gpu, problem: Problem, preparing: Launch) -> list[Launch]:
+    """The preparing kernel with room to sort its own tokens, or after a kernel that sorts them all (route.cuh)."""
+    counter_bytes, counting = 4 * (2 * problem.experts + 32), round_up(divide_up(problem.tokens, _IDS_A_THREAD), 32)
+    preparing = preparing._replace(shared_bytes=preparing.shared_bytes + 16 * _fan_out(problem) + counter_bytes)
+    if preparing.grid * problem.tokens > _MOST_COUNTED_IDS:
+        threads = min(kernels.ROUTE.threads, counting)
+        grid = min(gpu.multiprocessors, divide_up(problem.tokens, threads))
+        return [Launch(kernels.ROUTE, grid, threads, counter_bytes), preparing]
+    if problem.invariant:
+        return [preparing]
+    helping = min(
+        counting, preparing.kernel.threads, 32 * divide_up(_BUSY_WARPS // 2 * gpu.multiprocessors, preparing.grid)
+    )
+    return [preparing._replace(threads=max(preparing.threads, helping))]

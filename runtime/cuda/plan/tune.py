@@ -6,9 +6,10 @@ from functools import partial
 from itertools import islice
 
 from qgen.runtime.cuda.gpus import Gpu
-from qgen.runtime.cuda.plan.rules import plan_by_rule, ranked_mmq
-from qgen.runtime.cuda.plan.table import TABLES, store, table_path
-from qgen.runtime.cuda.plan.variants import MMVQ_TOKENS, HopperMmq, Mmvq, Variant
+from qgen.runtime.cuda.plan.mmvq import MMVQ_TOKENS, Mmvq
+from qgen.runtime.cuda.plan.rules import plan_by_rule
+from qgen.runtime.cuda.plan.table import TABLES, Variant, store, table_path
+from qgen.runtime.cuda.plan.tilings import ranked_mmq
 from qgen.runtime.problem import Plan, Problem
 from qgen.runtime.tuning.search import Tuner
 
@@ -55,16 +56,14 @@ def _with_late(variants: Iterable[Mmvq]) -> Iterator[Mmvq]:
 
 
 def _mmq_variants(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
-    """The tilings that the rules rank first, and their neighbours."""
-    tilings: dict[tuple[int, ...], Variant] = {}
+    """Those that the rules rank first, but only one of each grid."""
+    grids = set[tuple[int, ...]]()
     for variant in ranked_mmq(gpu, problem):
         if plan := variant.plan(gpu, problem):
-            tilings.setdefault(tuple(plan.members[0][name] for name in ("tile_tokens", "splits", "shares")), variant)
-    for rank, variant in enumerate(islice(tilings.values(), 2 if gpu.has_wgmma else 8)):
-        yield variant
-        if isinstance(variant, HopperMmq) and rank == 0:
-            crowded = replace(variant, splits=2 * variant.splits, depth=1, resident=2)
-            yield crowded if variant.tokens <= 64 else replace(variant, columns=256)
+            grid = tuple(plan.members[0][name] for name in ("tile_tokens", "splits", "parts", "shares", "in_cluster"))
+            if grid not in grids:
+                grids.add(grid)
+                yield variant
 
 
 def candidates(gpu: Gpu, problem: Problem) -> dict[Variant | None, Plan]:
@@ -75,7 +74,7 @@ def candidates(gpu: Gpu, problem: Problem) -> dict[Variant | None, Plan]:
     elif problem.tokens <= 2 * MMVQ_TOKENS:
         variants += mmvq_variants(gpu, problem.tokens)
     if problem.tokens > max(MMVQ_TOKENS, problem.experts // 2):
-        variants += _mmq_variants(gpu, problem)
+        variants += islice(_mmq_variants(gpu, problem), 4 if gpu.has_wgmma else 8)
     plans: dict[Variant | None, Plan] = {None: plan_by_rule(gpu, problem)}
     return plans | {variant: plan for variant in variants if (plan := variant.plan(gpu, problem))}
 

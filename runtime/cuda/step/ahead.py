@@ -7,8 +7,8 @@ from qgen.codegen.format import Format
 from qgen.codegen.targets.cuda import kernels
 from qgen.codegen.targets.cuda.kernels import Kernel
 from qgen.runtime.cuda.gpus import Gpu
+from qgen.runtime.cuda.plan.mmvq import MMVQ_TOKENS
 from qgen.runtime.cuda.plan.rules import plan_for
-from qgen.runtime.cuda.plan.variants import MMVQ_TOKENS
 from qgen.runtime.cuda.step import batch
 from qgen.runtime.cuda.step.calls import kernels_of
 from qgen.runtime.cuda.step.passes import Reading, padded_counts

@@ -22,9 +22,9 @@ from qgen.runtime.cuda.gpus import Gpu
 from qgen.runtime.cuda.plan.attention import StepAttention, prompt_attention
 from qgen.runtime.cuda.plan.dense import dense_launch
 from qgen.runtime.cuda.plan.launches import Launch
+from qgen.runtime.cuda.plan.look_up import look_up_plan
 from qgen.runtime.cuda.plan.rules import plan_for
 from qgen.runtime.cuda.plan.surroundings import norm_launch
-from qgen.runtime.cuda.plan.variants import look_up_plan
 from qgen.runtime.cuda.step.calls import Call, Other, Product
 from qgen.runtime.cuda.step.transformer import Array, FeedForward, Layer, Mixture, Tiles, Transformer
 from qgen.runtime.problem import Problem, divide_up, round_up

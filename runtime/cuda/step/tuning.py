@@ -12,9 +12,10 @@ import numpy as np
 
 from qgen.codegen.language.expressions import Array as HostArray
 from qgen.runtime.cuda.backend import CudaBackend
+from qgen.runtime.cuda.plan.mmvq import MMVQ_TOKENS
 from qgen.runtime.cuda.plan.rules import plan_by_rule
+from qgen.runtime.cuda.plan.table import Variant
 from qgen.runtime.cuda.plan.tune import candidates
-from qgen.runtime.cuda.plan.variants import MMVQ_TOKENS, Variant
 from qgen.runtime.cuda.step.batch import Batch, Sampling, step_of
 from qgen.runtime.cuda.step.calls import Call, Product, Runner
 from qgen.runtime.cuda.step.passes import Pass, Piece, Reading

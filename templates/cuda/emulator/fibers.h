@@ -8,7 +8,7 @@ namespace emulator {
 
 using size_t = decltype(sizeof 0);
 
-enum Stop { RUNNING, WARP, BLOCK, BARRIER, DONE };
+enum Stop { RUNNING, WARP, BLOCK, FIRST, BARRIER, CLUSTER, DONE };
 
 struct Index {
     unsigned x;
@@ -16,6 +16,7 @@ struct Index {
 
 QGEN_FROM_LIBRARY Index thread_index, block_index, block_size, grid_size;
 QGEN_FROM_LIBRARY unsigned char *shared;
+QGEN_FROM_LIBRARY unsigned first_threads;  // that meet at the stop FIRST
 QGEN_FROM_LIBRARY unsigned passes;  // over the lanes of any warp, so far
 
 [[noreturn]] QGEN_FROM_LIBRARY void fault(const char *cause);

@@ -58,6 +58,17 @@ uint32_t largest_of_warp(uint32_t value) {
     for (int lane = 0; lane < 32; lane++) value = all[lane] > value ? all[lane] : value;
     return value;
 }
+int total_of_warp(int value) {
+    const int *all = meet(value);
+    for (int lane = value = 0; lane < 32; lane++) value += all[lane];
+    return value;
+}
+void arrive_in_cluster() { self().arrivals++; }
+void wait_for_cluster() { stop(CLUSTER); }
+void *in_cluster(const void *own, int rank) {
+    if (rank >= launch->cluster || has_ended(rank)) fault("a use of the shared memory of a thread block that is gone");
+    return shared_of(rank) + (static_cast<const unsigned char *>(own) - shared);
+}
 void wait_for_inputs() {
     self().has_waited = true;
     if (!reveal_inputs()) fault("a write before wait_for_inputs()");
@@ -113,7 +124,9 @@ int4 mma_signed(int4 c, uint2 row0, uint2 row8, uint2 column) {
 int4 mma_unsigned(int4 c, uint2 row0, uint2 row8, uint2 column) {
     return mma<short, 8>(c, (const uint8_t *)&row0, (const uint8_t *)&row8, (const int8_t *)&column);
 }
-float4 mma_float(float4 c, float2 row0, float2 row8, float2 column) { return mma<float, 2>(c, &row0.x, &row8.x, &column.x); }
+float4 mma_float(float4 c, float2 row0, float2 row8, float2 column) {
+    return mma<float, 2>(c, &row0.x, &row8.x, &column.x);
+}
 
 // The four numbers of two words.
 struct Halves {
@@ -125,14 +138,16 @@ struct Halves {
     }
 };
 float4 mma_f16(float4 c, uint4 rows, uint2 column) {
-    return mma<float, 4>(c, Halves(rows.x, rows.z).values, Halves(rows.y, rows.w).values, Halves(column.x, column.y).values);
+    return mma<float, 4>(c, Halves(rows.x, rows.z).values, Halves(rows.y, rows.w).values,
+                         Halves(column.x, column.y).values);
 }
 
 uint4 load_matrices(const void *row, bool transposed) {
     const uint4 *rows = meet(*static_cast<uint4 *>(checked_shared(const_cast<void *>(row), 16)));
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     const auto half = [&](int matrix, int i) -> uint32_t {
-        return reinterpret_cast<const uint16_t *>(rows + 8 * matrix + (transposed ? 2 * t + i : g))[transposed ? g : 2 * t + i];
+        return reinterpret_cast<const uint16_t *>(rows + 8 * matrix +
+                                                  (transposed ? 2 * t + i : g))[transposed ? g : 2 * t + i];
     };
     const auto pair = [&](int matrix) { return half(matrix, 0) | half(matrix, 1) << 16; };
     return {pair(0), pair(1), pair(2), pair(3)};
@@ -140,13 +155,16 @@ uint4 load_matrices(const void *row, bool transposed) {
 
 // ---- Hopper only
 
+void init_barrier(uint64_t *barrier, int arrivals) {
+    *barrier = __builtin_bit_cast(uint64_t, Barrier{0, uint8_t(arrivals), uint8_t(arrivals)});
+}
+void expect_bytes(uint64_t *barrier, uint32_t bytes) { reinterpret_cast<Barrier *>(barrier)->count(1, bytes); }
 void start_bulk_copy(void *shared, const void *global, uint32_t bytes, uint64_t *barrier) {
     memcpy(checked_shared(shared, bytes), checked_global(global, bytes, 16), bytes);
-    *barrier -= uint64_t(bytes) << 32;
-    *barrier += *barrier >> 32 == 0;
+    reinterpret_cast<Barrier *>(barrier)->count(0, -bytes);
 }
 void wait_for_barrier(uint64_t *barrier, int parity) {
-    self().barrier = barrier, self().parity = parity;
+    self().barrier = reinterpret_cast<Barrier *>(barrier), self().parity = parity;
     stop(BARRIER);
 }
 
@@ -169,7 +187,8 @@ void wgmma(float *d, int token_count, const uint32_t (&a)[4], uint64_t descripto
     }
     stop(WARP);
     const auto dot = [&](int row, int token) {
-        const Four *x = all.rows[row], *y = all.tokens[token], sums = x[0] * y[0] + x[1] * y[1] + x[2] * y[2] + x[3] * y[3];
+        const Four *x = all.rows[row], *y = all.tokens[token],
+                   sums = x[0] * y[0] + x[1] * y[1] + x[2] * y[2] + x[3] * y[3];
         return sums[0] + sums[1] + sums[2] + sums[3];
     };
     for (int token = 2 * t; token < token_count; token += 8, d += 4)

@@ -20,9 +20,9 @@ struct Buffer {
 struct Launch {
     void (*kernel)(const void *);
     const void *arguments;
-    unsigned char *shared;  // it has GUARD_BYTES more than shared_bytes
+    unsigned char *shared;  // for each thread block of a cluster, with GUARD_BYTES more than shared_bytes
     const Buffer *buffers;  // in the order of their addresses
-    int buffer_count, grid, threads, shared_bytes;
+    int buffer_count, grid, threads, cluster, shared_bytes, shared_pitch;
     char fault[256];
 };
 

@@ -6,6 +6,7 @@
 #define QGEN_STATIC static inline
 #define QGEN_TABLE static const
 #define QGEN_UNROLL
+#define QGEN_IN_TWOS
 #define QGEN_IN_FOURS
 #define QGEN_ROLLED
 #define QGEN_RARELY(condition) (condition)
@@ -86,11 +87,13 @@ inline uint32_t twice(uint32_t pair, int half) { return (pair >> 16 * half & 0xf
 
 inline void sync_warp() { emulator::stop(emulator::WARP); }
 inline void sync_threads() { emulator::stop(emulator::BLOCK); }
+template <int THREADS> void sync_first() { emulator::first_threads = THREADS, emulator::stop(emulator::FIRST); }
 template <class T> T shuffle(T value, int lane) { return emulator::meet(value)[lane % 32]; }
 template <class T> T shuffle_in_quad(T value, int lane) { return shuffle(value, (threadIdx.x & 28) + lane % 4); }
 template <class T> T shuffle_xor(T value, int mask) { return shuffle(value, threadIdx.x % 32 ^ mask); }
 inline int take_number(int *counter) { return (*counter)++; }
 QGEN_FROM_LIBRARY uint32_t largest_of_warp(uint32_t value);
+QGEN_FROM_LIBRARY int total_of_warp(int value);
 inline void add_to(uint32_t *counter, uint32_t amount) { *counter += amount; }
 inline bool is_last_to_arrive(uint32_t *counter, uint32_t count) {
     sync_threads();
@@ -98,10 +101,15 @@ inline bool is_last_to_arrive(uint32_t *counter, uint32_t count) {
     sync_threads();
     return *counter == 0;
 }
-// Thread blocks run one after another here, so they cannot form clusters.
-inline void arrive_in_cluster() { emulator::fault("a cluster"); }
-inline void wait_for_cluster() { arrive_in_cluster(); }
-inline float *in_first_of_cluster(float *shared) { return shared; }
+QGEN_FROM_LIBRARY void arrive_in_cluster();
+QGEN_FROM_LIBRARY void wait_for_cluster();
+QGEN_FROM_LIBRARY void *in_cluster(const void *shared, int rank);
+inline void arrive_in_cluster_unordered() { arrive_in_cluster(); }
+inline void offer_shared_memory() { arrive_in_cluster(); }
+inline float *in_first_of_cluster(float *shared) { return static_cast<float *>(in_cluster(shared, 0)); }
+inline float4 load_from_cluster(const float4 *shared, int rank) {
+    return *static_cast<float4 *>(in_cluster(shared, rank));
+}
 inline uint8_t *shared_memory() { return emulator::shared; }
 inline void let_next_kernel_start() {}
 QGEN_FROM_LIBRARY void wait_for_inputs();
@@ -119,6 +127,9 @@ inline uint32_t load4_past_l1(const void *from) { return load4(from); }
 inline uint32_t load2(const void *from) { return checked_load<uint16_t>(from); }
 inline uint32_t load1(const void *from) { return checked_load<uint8_t>(from); }
 QGEN_FROM_LIBRARY void prefetch_to_l2(const void *from);
+inline void prefetch_all_to_l2(const uint8_t *from, uint32_t bytes) {
+    prefetch_to_l2(from), prefetch_to_l2(from + bytes - 1);
+}
 inline void prefetch_to_l1(const void *from) { load1(from); }
 
 // A copy spoils its target at once and lands as late as it may, so a missing wait or sync gives wrong results.
@@ -134,6 +145,9 @@ QGEN_FROM_LIBRARY int4 mma_unsigned(int4 c, uint2 row0, uint2 row8, uint2 column
 template <bool SIGNED> int4 mma_int8(int4 c, uint2 row0, uint2 row8, uint2 column) {
     return SIGNED ? mma_signed(c, row0, row8, column) : mma_unsigned(c, row0, row8, column);
 }
+template <bool SIGNED> int4 mma_int8_part(int4 c, uint32_t row0, uint32_t row8, uint32_t column) {
+    return mma_int8<SIGNED>(c, {row0}, {row8}, {column});
+}
 QGEN_FROM_LIBRARY float4 mma_float(float4 c, float2 row0, float2 row8, float2 column);
 QGEN_FROM_LIBRARY float4 mma_f16(float4 c, uint4 rows, uint2 column);
 QGEN_FROM_LIBRARY uint4 load_matrices(const void *row, bool transposed);
@@ -141,16 +155,16 @@ template <bool TRANSPOSED> uint4 load_matrices(const void *row) { return load_ma
 
 // ---- Hopper only. Bulk copies and wgmma finish at once here, so their ordering is left to the GPU tests.
 
-inline void init_barrier(uint64_t *barrier) { *barrier = 0; }
+QGEN_FROM_LIBRARY void init_barrier(uint64_t *barrier, int arrivals = 1);
+QGEN_FROM_LIBRARY void expect_bytes(uint64_t *barrier, uint32_t bytes);
+inline void arrive_at_barrier(uint64_t *barrier) { expect_bytes(barrier, 0); }
 inline bool is_chosen_lane() { return threadIdx.x % 32 == 0; }
-inline void expect_bytes(uint64_t *barrier, uint32_t bytes) { *barrier += uint64_t(bytes) << 32; }
 QGEN_FROM_LIBRARY void start_bulk_copy(void *shared, const void *global, uint32_t bytes, uint64_t *barrier);
 QGEN_FROM_LIBRARY void wait_for_barrier(uint64_t *barrier, int parity);
-inline bool count_arrival(uint32_t *counter, uint32_t last) {
-    return !(*counter = *counter == last ? 0 : *counter + 1);
-}
-inline uint64_t matrix_descriptor(const void *shared) {
-    return (static_cast<const uint8_t *>(shared) - shared_memory()) / 16;
+template <int COUNT> void raise_registers() {}
+template <int COUNT> void lower_registers() {}
+inline uint64_t matrix_descriptor(const void *shared, uint32_t offset) {
+    return (static_cast<const uint8_t *>(shared) + offset - shared_memory()) / 16;
 }
 inline void wgmma_fence() {}
 inline void wgmma_commit() {}

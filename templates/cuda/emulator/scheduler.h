@@ -1,4 +1,4 @@
-// Runs a CUDA grid on one host thread: one thread block, one warp and one lane at a time.
+// Runs a CUDA grid on one host thread: one cluster, one thread block, one warp and one lane at a time.
 #pragma once
 #include <stdio.h>
 #include <ucontext.h>
@@ -7,11 +7,11 @@
 
 namespace emulator {
 
-constexpr int MAX_THREADS = 1024;
+constexpr int MAX_THREADS = 4096;  // of a cluster
 constexpr int STACK_BYTES = (64 << 10) + 320;  // at a power of two, all would compete for the same places in a cache
 
-// For __builtin_setjmp, which is several times as fast as the C library's. A function that jumps is marked `noipa`, or its
-// callers would count on registers that another fiber changes.
+// For __builtin_setjmp, which is several times as fast as the C library's. A function that jumps is marked `noipa`, or
+// its callers would count on registers that another fiber changes.
 using Registers = void *[5];
 
 struct Copy {
@@ -20,21 +20,35 @@ struct Copy {
     int group;
 };
 
+// An mbarrier. A phase ends when it has all its arrivals, and all the bytes that those announced.
+struct Barrier {
+    unsigned short phases;
+    unsigned char arrivals, missing_arrivals;
+    int missing_bytes;
+
+    void count(int arrived, int announced_bytes) {
+        missing_arrivals -= arrived, missing_bytes += announced_bytes;
+        if (!missing_arrivals && !missing_bytes) phases++, missing_arrivals = arrivals;
+    }
+};
+
 struct Fiber {
     Registers registers;
     Stop stop;
     bool has_waited;  // for the kernel before this one
-    const unsigned long long *barrier;
+    const Barrier *barrier;
     unsigned parity;
+    unsigned arrivals;  // at the cluster's barrier
     int copy_count, groups;
     Copy copies[256];  // asynchronous ones that have not landed
 };
 
 Index thread_index, block_index, block_size, grid_size;
 unsigned char *shared;
-unsigned passes;
+unsigned first_threads, passes;
 
-static Fiber fibers[MAX_THREADS];
+static Fiber cluster_fibers[MAX_THREADS];
+static Fiber *fibers;  // of the thread block that is running
 static unsigned ready_fibers;  // so many wait in `run_fiber` for a kernel
 static Registers scheduler, failure;
 
@@ -71,12 +85,20 @@ __attribute__((noipa)) static void create(unsigned thread) {
     getcontext(&context);
     context.uc_stack = {stacks[thread], 0, STACK_BYTES};
     makecontext(&context, run_fiber, 0);
-    thread_index.x = thread;
+    fibers = cluster_fibers, thread_index.x = thread;
     if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
-// An mbarrier is emulated as the count of its finished phases, under the bytes that it still expects.
-static bool can_run(const Fiber &f) { return f.stop <= WARP || (f.stop == BARRIER && *f.barrier % 2 != f.parity); }
+static bool has_cluster_arrived(unsigned arrivals) {
+    for (unsigned first = 0; first < launch->cluster * block_size.x; first += 32)
+        if (cluster_fibers[first].stop != DONE && cluster_fibers[first].arrivals < arrivals) return false;
+    return true;
+}
+
+static bool can_run(const Fiber &f) {
+    if (f.stop == CLUSTER) return has_cluster_arrived(f.arrivals);
+    return f.stop <= WARP || (f.stop == BARRIER && f.barrier->phases % 2 != f.parity);
+}
 
 static bool run_warp(unsigned first) {
     bool ran = false;
@@ -88,32 +110,58 @@ static bool run_warp(unsigned first) {
     return ran;
 }
 
-static void run_block() {
-    memset(shared, POISON, launch->shared_bytes + GUARD_BYTES);
+static unsigned char *shared_of(int rank) { return launch->shared + rank * launch->shared_pitch; }
+static bool has_ended(int rank) { return cluster_fibers[rank * block_size.x].stop == DONE; }
+
+static void release(Stop stop) {
     for (unsigned i = 0; i < block_size.x; i++)
-        fibers[i].stop = RUNNING, fibers[i].copy_count = 0, fibers[i].groups = 0, fibers[i].has_waited = false;
-    for (;;) {
+        if (fibers[i].stop == stop) fibers[i].stop = RUNNING;
+}
+
+// Until it ends, or waits for its cluster. False if it could do nothing.
+static bool run_block(int rank) {
+    fibers = cluster_fibers + rank * block_size.x, shared = shared_of(rank);
+    for (bool has_run = false;; has_run = true) {
         bool ran = false;
-        int stopped[DONE + 1] = {};
+        unsigned stopped[DONE + 1] = {};  // threads
         for (unsigned first = 0; first < block_size.x; first += 32)
-            ran |= run_warp(first), stopped[fibers[first].stop]++;
-        if (stopped[BARRIER] && !ran) fault("deadlock on a barrier");
-        if (stopped[BARRIER]) continue;
-        if (!stopped[BLOCK]) break;
-        for (unsigned i = 0; i < block_size.x; i++)
-            if (fibers[i].stop == BLOCK) fibers[i].stop = RUNNING;
+            ran |= run_warp(first), stopped[fibers[first].stop] += 32;
+        if (stopped[FIRST] && stopped[FIRST] == first_threads)
+            release(FIRST);
+        else if (stopped[BLOCK] && stopped[BLOCK] + stopped[DONE] == block_size.x)
+            release(BLOCK);
+        else if (!ran)
+            return has_run;
     }
-    if (!is_poison(shared + launch->shared_bytes, GUARD_BYTES)) fault("a write past the end of shared memory");
+}
+
+static void run_cluster(unsigned first_block) {
+    Fiber *const end = cluster_fibers + launch->cluster * block_size.x;
+    for (int rank = 0; rank < launch->cluster; rank++)
+        memset(shared_of(rank), POISON, launch->shared_bytes + GUARD_BYTES);
+    for (Fiber *f = cluster_fibers; f < end; f++)
+        f->stop = RUNNING, f->copy_count = 0, f->groups = 0, f->arrivals = 0, f->has_waited = false;
+    for (bool ran = true; ran;) {
+        ran = false;
+        for (int rank = 0; rank < launch->cluster; rank++) block_index.x = first_block + rank, ran |= run_block(rank);
+    }
+    for (Fiber *f = cluster_fibers; f < end; f += 32)
+        if (f->stop != DONE) fault("deadlock on a barrier");
+    for (int rank = 0; rank < launch->cluster; rank++)
+        if (!is_poison(shared_of(rank) + launch->shared_bytes, GUARD_BYTES))
+            fault("a write past the end of shared memory");
 }
 
 __attribute__((noipa)) static void run_blocks() {
-    for (; ready_fibers < block_size.x; ready_fibers++) create(ready_fibers);
-    for (block_index.x = 0; block_index.x < grid_size.x; block_index.x++) run_block();
+    if (launch->cluster * block_size.x > MAX_THREADS || grid_size.x % launch->cluster)
+        fault("a cluster of a wrong size");
+    for (; ready_fibers < launch->cluster * block_size.x; ready_fibers++) create(ready_fibers);
+    for (unsigned first = 0; first < grid_size.x; first += launch->cluster) run_cluster(first);
     if (hidden) fault("no thread called wait_for_inputs(), so the next kernel could overtake the one before");
 }
 
 extern "C" __attribute__((visibility("default"))) void qgen_run_grid(Launch *request) {
-    launch = request, shared = launch->shared;
+    launch = request;
     block_size.x = launch->threads, grid_size.x = launch->grid;
     hide_inputs();
     if (__builtin_setjmp(failure))

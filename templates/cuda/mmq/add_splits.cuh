@@ -14,16 +14,17 @@ QGEN_DEVICE void add_splits(const Product &p) {
                             (row / TILE_ROWS * TILE_ROWS << p.gated()) + row % TILE_ROWS;
     const auto sum_of = [&](int matrix) {
         float4 sum = {};
-        QGEN_ROLLED for (int first = 0; first < p.splits; first += IN_FLIGHT) {
+        QGEN_ROLLED for (int first = 0; first < p.parts; first += IN_FLIGHT) {
             uint4 parts[IN_FLIGHT] = {};
             QGEN_UNROLL for (int n = 0; n < IN_FLIGHT; n++)
-                if (first + n < p.splits)
+                if (first + n < p.parts)
                     parts[n] = load16(partials + (first + n) * all_rows * p.tokens + TILE_ROWS * matrix);
             QGEN_UNROLL for (int n = 0; n < IN_FLIGHT; n++) sum = sum + as_floats(parts[n]);
         }
         return sum;
     };
-    if (p.is_plain && !p.activation && token < p.tokens && row < p.rows) {  // the usual case, decided while there is time
+    if (p.is_plain && !p.activation && token < p.tokens &&
+        row < p.rows) {  // the usual case, decided while there is time
         PlainEnding ending;
         wait_for_inputs();
         if (p.residual) ending.fetch(p, token, row);

@@ -10,7 +10,7 @@ template <class F> class HalfDecoder {
     static constexpr uint32_t ONES = 0x3c003c00, MINUS_128_UNITS = 0x80808080;
 
   public:
-    QGEN_DEVICE HalfDecoder(const typename F::Tile &w, float2 gains) : w(w) {
+    QGEN_DEVICE void start(const typename F::Tile &w, float2 gains) {
         GroupValues<F> values;
         values.decode(w);
         QGEN_UNROLL for (int slot = 0; slot < S::COUNT && F::CANCELS; slot++)
@@ -24,7 +24,8 @@ template <class F> class HalfDecoder {
     }
 
     // A 32-group makes the fragments of two products, each 16 deep.
-    QGEN_DEVICE void decode(int group, const uint32_t *table, uint32_t (&first)[4], uint32_t (&second)[4]) const {
+    QGEN_DEVICE void decode(const typename F::Tile &w, int group, const uint32_t *table, uint32_t (&first)[4],
+                            uint32_t (&second)[4]) const {
         const uint32_t scale = S::fetch(scales, group, S::own_part());
         // Signed bytes are read with 128 added. Without an offset, the addend takes that off again.
         const uint32_t addend = F::HAS_OFFSET ? S::fetch(offsets, group, S::own_part())
@@ -56,7 +57,6 @@ template <class F> class HalfDecoder {
         return 0x8000 | byte;
     }
 
-    const typename F::Tile &w;
     uint32_t scales[S::COUNT], offsets[S::COUNT], zeros[S::COUNT];  // rows g and g + 8, side by side
 };
 

@@ -1,140 +1,162 @@
-// MMQ on Hopper. Each warp decodes its strip to f16 in registers, and feeds wgmma with it; the tokens, laid out by
-// prepare_f16.cuh, stream through stages in shared memory.
+// MMQ on Hopper. Each multiplying warp decodes its strip to f16 in registers, and feeds wgmma with it. Two further
+// warps fetch: one the weights, and one the tokens, which prepare_f16.cuh has laid out. Together they are a team, and
+// take one split. A thread block has one team, or two with neighbouring splits.
 //
-// Shared memory: the stages, each warp's ring, the table, then the stages' barriers. The output is staged over them.
+// A team takes every p.stride-th tile of the result, and its fetching runs on into the next tile while one is written.
+//
+// Shared memory: all stages of tokens, all of weights, the table, then the barriers. The output is staged at
+// p.staged_at, which is over all those if there is no next tile.
 #pragma once
 #include "f16_decode.cuh"
+#include "f16_sums.cuh"
 #include "mmq_tile.cuh"
-#include "ring.cuh"
+#include "stages.cuh"
+#include "strip_run.cuh"
 #include "wgmma.cuh"
 
 namespace qgen {
 
-// Pieces of the tokens, in order. No warp waits for a stage to empty: the last one to leave it starts the next copy.
-template <int BYTES, int WARPS> class TokenStages {
+constexpr int FETCHING_REGISTERS = 40;
+
+template <class F, int TOKENS, int WARPS, int TEAMS, int STAGE_COLUMNS> class HopperMmq {
+    static constexpr int THREADS = 32 * WARPS * TEAMS;  // that multiply
+    using Output = OutputTile<TOKENS, WARPS, THREADS, TEAMS>;
+    static constexpr int PAIR_BYTES = TOKENS * 128, STAGE_PAIRS = STAGE_COLUMNS / 64;
+    static constexpr int TOKEN_BYTES = STAGE_PAIRS * PAIR_BYTES;
+
   public:
-    static constexpr int CONTROL_BYTES = sizeof(uint64_t) + sizeof(uint32_t);  // of a stage: its barrier and counter
+    // A stage of weights has a tile of each strip. The first of each output tile has their rows' scales as well.
+    static constexpr int WEIGHT_BYTES = WARPS * (F::TILE_BYTES + STRIP_SCALE_BYTES);
 
-    QGEN_DEVICE TokenStages(uint8_t *memory, uint8_t *control, int stages, const uint8_t *source, int pieces)
-        : memory(memory),
-          source(source),
-          full(reinterpret_cast<uint64_t *>(control)),
-          departures(reinterpret_cast<uint32_t *>(full + stages)),
-          stages(stages),
-          pieces(pieces) {
-        if (threadIdx.x < stages) init_barrier(full + threadIdx.x), departures[threadIdx.x] = 0;
+    QGEN_DEVICE HopperMmq(const Product &p, uint32_t block, int team)
+        : p(p),
+          first_place(TEAMS * block + team),
+          token_memory(shared_memory() + team * p.stages * TOKEN_BYTES),
+          weight_memory(shared_memory() + TEAMS * p.stages * TOKEN_BYTES + team * p.weight_stages * WEIGHT_BYTES),
+          table_memory(shared_memory() + TEAMS * (p.stages * TOKEN_BYTES + p.weight_stages * WEIGHT_BYTES)),
+          tokens(token_memory, barriers(team), p.stages),
+          weights(weight_memory, barriers(team) + p.stages + 1, p.weight_stages) {}
+
+    // A sync_threads() must follow.
+    QGEN_DEVICE void init(bool fetches_weights) const { fetches_weights ? weights.init(WARPS) : tokens.init(WARPS); }
+
+    QGEN_DEVICE void fetch_weights() {
+        if (p.ids) wait_for_inputs();
+        each_tile([&](const Output &output, bool) {
+            StripRun<F, WARPS> run(p, shuffle(output.tokens.expert, 0), output.first_strip, output.panels.begin);
+            QGEN_ROLLED for (int panel = 0; panel < output.panels.size(); panel++, run.advance())
+                weights.fill(run.bytes(panel == 0), [&](uint8_t *stage, uint64_t *barrier) {
+                    run.copy_tiles(stage, barrier);
+                    if (panel == 0) run.copy_row_scales(scales_in(stage, 0), barrier);
+                });
+        });
     }
 
-    QGEN_DEVICE void start() const {
-        if (threadIdx.x < smaller(stages, pieces)) fill(threadIdx.x, threadIdx.x);
-        sync_warp();
+    QGEN_DEVICE void fetch_tokens() {
+        wait_for_inputs();
+        each_tile([&](const Output &output, bool) {
+            const uint8_t *from = prepared_f16(p, output.tokens.first, output.panels.begin);
+            QGEN_ROLLED for (int left = output.panels.size() * (4 / STAGE_PAIRS); left > 0; left--, from += TOKEN_BYTES)
+                tokens.fill(TOKEN_BYTES, [&](uint8_t *stage, uint64_t *barrier) {
+                    start_bulk_copy(stage, from, TOKEN_BYTES, barrier);
+                });
+        });
     }
 
-    // Waits for the next piece.
-    QGEN_DEVICE uint64_t enter() {
-        previous = stage;
-        if (++stage == stages) stage = 0, parity ^= 1;
-        piece++;
-        wait_for_barrier(full + stage, parity);
-        return matrix_descriptor(memory + stage * BYTES);
-    }
+    QGEN_DEVICE void multiply(int warp) {
+        const uint32_t *table = TableCopy<F>(THREADS).finish(table_memory);
+        if (F::SHARED_TABLE_BYTES) Output::sync();
+        wait_for_inputs();
+        each_tile([&](const Output &output, bool is_last) {
+            const float own_scale = token_scale(p, output.own_place(), output.split);
+            const int own_token = output.own_token(p);
+            const float2 *scales = scales_in(weight_memory + weights.wait(), warp) + quad_index();
+            const float2 row0 = scales[0], row8 = scales[8];
 
-    // Call when the products on the piece before the current one have finished.
-    QGEN_DEVICE void leave_previous() const {
-        const int refill = piece - 1 + stages;
-        if (piece > 0 && refill < pieces && is_chosen_lane() && count_arrival(departures + previous, WARPS - 1))
-            fill(previous, refill);
-        sync_warp();
+            float sums[TOKENS / 2] = {};
+            QGEN_ROLLED for (int left = output.panels.size(); left > 0; left--)
+                multiply_panel(sums, warp, {row0.y, row8.y}, table);
+            if (is_last) let_next_kernel_start();
+            wgmma_wait<0>();
+            QGEN_UNROLL for (int i = 0; i < TOKENS / 2; i++) pin(sums[i]);
+
+            float *staged = reinterpret_cast<float *>(shared_memory() + p.staged_at);
+            const ScaledOutput<Output> scaled(staged, own_scale);
+            Output::stage_teams([&](int token, bool adds) {
+                const float *c = sums + token / 2;
+                scaled.stage(warp, token, {c[0], c[1], c[2], c[3]}, {undoing(row0), undoing(row8)}, adds);
+            });
+            Output::stage_token(staged, own_token);
+            output.write(p, staged);
+        });
     }
 
   private:
-    QGEN_DEVICE void fill(int to, int from) const {
-        expect_bytes(full + to, BYTES);
-        start_bulk_copy(memory + to * BYTES, source + int64_t(from) * BYTES, BYTES, full + to);
+    QGEN_DEVICE StageBarriers *barriers(int team) const {
+        return reinterpret_cast<StageBarriers *>(table_memory + F::SHARED_TABLE_BYTES) +
+               team * (p.stages + p.weight_stages + 2);
+    }
+    QGEN_STATIC float2 *scales_in(uint8_t *stage, int strip) {
+        return reinterpret_cast<float2 *>(stage + WARPS * F::TILE_BYTES) + strip * TILE_ROWS;
     }
 
-    uint8_t *memory;
-    const uint8_t *source;
-    uint64_t *full;
-    uint32_t *departures;
-    int stages, pieces, piece = -1, stage = -1, previous = 0, parity = 0;
-};
-
-// What a row's sums are multiplied by, from its factor and its gain.
-QGEN_DEVICE float undoing(float2 row_scale) { return row_scale.x * (inverse_of_power(row_scale.y) / SUBNORMAL_UNIT); }
-
-// Takes the rows' and the tokens' scaling off the sums, and lays them out for OutputTile::write.
-template <int TOKENS, int WARPS>
-QGEN_DEVICE void stage_sums(float *staged, int warp, const float *sums, float2 rows, float token_scale) {
-    static_assert(TOKENS <= 32 * WARPS);
-    using Output = OutputTile<TOKENS, WARPS>;
-    float *token_scales = staged + TOKENS * Output::PITCH;
-    sync_threads();
-    if (threadIdx.x < TOKENS) token_scales[threadIdx.x] = token_scale;
-    sync_threads();
-    QGEN_UNROLL for (int token = 0; token < TOKENS; token += 8) {
-        const float2 x = *reinterpret_cast<const float2 *>(token_scales + token + 2 * place_in_quad());
-        const float *c = sums + token / 2;
-        Output::stage(staged, warp, token,
-                      {c[0] * rows.x * x.x, c[1] * rows.x * x.y, c[2] * rows.y * x.x, c[3] * rows.y * x.y});
+    // `visit` also learns whether the tile is this thread block's last.
+    template <class Visit> QGEN_DEVICE void each_tile(Visit visit) const {
+        const uint32_t token_tiles = tiles_in_use(p), places = token_tiles * p.shares;
+        QGEN_ROLLED for (uint32_t at = first_place; at < places; at += p.stride) {
+            const GridPlace place(p, at, token_tiles);
+            visit(Output(p, place, TokenTile::in_use(p, place.token_tile)), at + p.stride >= places);
+        }
     }
-    sync_threads();
-}
 
-template <class F, int TOKENS, int WARPS, int STAGE_COLUMNS, int DEPTH>
-QGEN_DEVICE void mmq_hopper(const Product &p, uint32_t place = blockIdx.x) {
-    constexpr int PAIR_BYTES = TOKENS * 128, STAGE_PAIRS = STAGE_COLUMNS / 64, STAGE_BYTES = STAGE_PAIRS * PAIR_BYTES;
-    using Ring = LaneRing<F, 1, DEPTH>;
-    using Output = OutputTile<TOKENS, WARPS>;
-
-    const Output output(p, GridPlace(p, place));
-    if (output.tokens.count == 0) return;
-    const int warp = warp_index(), strip = smaller(output.first_strip + warp, p.all_strips() - 1);
-    uint8_t *rings = shared_memory() + p.stages * STAGE_BYTES, *table_memory = rings + WARPS * Ring::BYTES;
-    const uint8_t *tokens =
-        p.scratch + (int64_t(output.tokens.first) * p.panels() + int64_t(TOKENS) * output.panels.begin) * 512;
-
-    Ring ring(rings + warp * Ring::BYTES, p, output.tokens.expert, {strip, strip + 1}, output.panels);
-    TokenStages<STAGE_BYTES, WARPS> stages(shared_memory(), table_memory + F::SHARED_TABLE_BYTES, p.stages, tokens,
-                                           output.panels.size() * (4 / STAGE_PAIRS));
-    const uint32_t *table = stage_table<F>(table_memory);
-    const float2 *scales = row_scales(p, output.tokens.expert, strip), row0 = scales[0], row8 = scales[8];
-    sync_threads();
-    wait_for_inputs();
-    stages.start();
-
-    // Fetched now, a token for each thread, so that the end need not wait for it.
-    const int own_place = output.tokens.first + smaller<int>(threadIdx.x, output.tokens.count - 1);
-    const float token_scale = as_float(load4(p.in_scratch<float>(p.token_scales_at) + own_place));
-
-    float sums[TOKENS / 2] = {};
-    uint32_t fragments[2][4][4];  // one set is decoded while the tensor cores read the other
-    QGEN_ROLLED for (int panel = output.panels.begin; panel < output.panels.end; panel++) {
-        typename F::Tile w[1];
-        ring.take(w);
-        const HalfDecoder<F> decoder(w[0], {row0.y, row8.y});
+    QGEN_DEVICE void multiply_panel(float (&sums)[TOKENS / 2], int warp, float2 gains, const uint32_t *table) {
+        typename F::Tile w;
+        F::load(w, weight_memory + weights.wait() + warp * F::TILE_BYTES, lane_index());
+        HalfDecoder<F> decoder;
+        decoder.start(w, gains);
         uint64_t descriptor = 0;
         QGEN_UNROLL for (int pair = 0; pair < 4; pair++) {
             uint32_t (&a)[4][4] = fragments[pair % 2];
-            decoder.decode(2 * pair, table, a[0], a[1]);
-            decoder.decode(2 * pair + 1, table, a[2], a[3]);
+            decoder.decode(w, 2 * pair, table, a[0], a[1]);
+            decoder.decode(w, 2 * pair + 1, table, a[2], a[3]);
             QGEN_UNROLL for (int i = 0; i < 16; i++) pin(a[i / 4][i % 4]);
 
-            descriptor = pair % STAGE_PAIRS ? descriptor + PAIR_BYTES / 16 : stages.enter();
+            descriptor =
+                pair % STAGE_PAIRS ? descriptor + PAIR_BYTES / 16 : matrix_descriptor(token_memory, tokens.wait());
             wgmma_fence();
             QGEN_UNROLL for (int step = 0; step < 4; step++) wgmma(sums, a[step], descriptor + 2 * step);
             wgmma_commit();
             wgmma_wait<1>();
+            if (pair % STAGE_PAIRS == 0) tokens.leave_previous();
             // With three pairs in a row and no branch between them, the assembler would serialize the products.
-            if (pair % STAGE_PAIRS == STAGE_PAIRS / 4) stages.leave_previous();
+            if (pair == 1 && STAGE_PAIRS == 4) weights.wait();
+            if (pair == 1) weights.leave();
         }
     }
-    let_next_kernel_start();
-    wgmma_wait<0>();
-    QGEN_UNROLL for (int i = 0; i < TOKENS / 2; i++) pin(sums[i]);
-    float *staged = reinterpret_cast<float *>(shared_memory());
-    stage_sums<TOKENS, WARPS>(staged, warp, sums, {undoing(row0), undoing(row8)}, token_scale);
-    output.write(p, staged);
+
+    const Product &p;
+    uint32_t first_place;
+    uint8_t *token_memory, *weight_memory, *table_memory;
+    Stages<TOKEN_BYTES> tokens;
+    Stages<WEIGHT_BYTES> weights;
+    uint32_t fragments[2][4][4];  // one set is decoded while the tensor cores read the other
+};
+
+// Unless REGISTERS is 0, the fetching warps are a whole warpgroup, and give up registers until the others have so many.
+template <class F, int TOKENS, int WARPS, int TEAMS, int STAGE_COLUMNS, int REGISTERS>
+QGEN_DEVICE void mmq_hopper(const Product &p, uint32_t place = blockIdx.x) {
+    const int warp = warp_index(), fetcher = warp - TEAMS * WARPS;
+    const int team = TEAMS == 1 ? 0 : fetcher < 0 ? warp / WARPS : fetcher / 2;
+    HopperMmq<F, TOKENS, WARPS, TEAMS, STAGE_COLUMNS> mmq(p, place, team);
+    if (fetcher >= 0 && fetcher < 2 * TEAMS) mmq.init(fetcher % 2 == 0);
+    sync_threads();
+    if (fetcher < 0) {
+        if constexpr (REGISTERS > 0) raise_registers<REGISTERS>();
+        mmq.multiply(warp % WARPS);
+    } else {
+        if constexpr (REGISTERS > 0) lower_registers<FETCHING_REGISTERS>();
+        if (fetcher < 2 * TEAMS) fetcher % 2 == 0 ? mmq.fetch_weights() : mmq.fetch_tokens();
+    }
 }
 
 }  // namespace qgen

@@ -75,17 +75,42 @@ template <int WIDTH> QGEN_DEVICE uint2 look_up(const uint32_t *table, const uint
     }
 }
 
-// Copies the format's table to the start of shared memory, if it belongs there. A sync_threads() must follow.
-template <class F> QGEN_DEVICE const uint32_t *stage_table(uint8_t *shared) {
-    if constexpr (F::SHARED_TABLE_BYTES > 0) {
-        QGEN_IN_FOURS for (uint32_t i = threadIdx.x; i < F::SHARED_TABLE_BYTES / 16; i += blockDim.x) {
-            const uint32_t *from = F::global_table() + 4 * i / F::TABLE_COPIES;
-            reinterpret_cast<uint4 *>(shared)[i] =
-                F::TABLE_COPIES > 1 ? uint4{*from, *from, *from, *from} : *reinterpret_cast<const uint4 *>(from);
-        }
+// Copies the format's table to shared memory, if it belongs there. A kernel starts this before it asks for any weights,
+// behind which the table would have to queue. A sync_threads() must follow finish().
+template <class F> class TableCopy {
+    static constexpr int SPREAD = (F::TABLE_COPIES + 3) / 4;  // an item fills 16 bytes so many times
+    static constexpr int ITEMS = F::SHARED_TABLE_BYTES / 16 / SPREAD;
+    static constexpr int IN_FLIGHT = ITEMS < 1024 ? (ITEMS + 127) / 128 : 8;
+
+  public:
+    QGEN_DEVICE explicit TableCopy(int threads = blockDim.x) : threads(threads) {
+        QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++)
+            if (const int item = threadIdx.x + i * threads; item < ITEMS) first[i] = load(item);
     }
-    return F::SHARED_TABLE_BYTES ? reinterpret_cast<const uint32_t *>(shared) : F::global_table();
-}
+
+    QGEN_DEVICE const uint32_t *finish(uint8_t *shared) const {
+        QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++)
+            if (const int item = threadIdx.x + i * threads; item < ITEMS) store(shared, item, first[i]);
+        QGEN_ROLLED for (int item = threadIdx.x + IN_FLIGHT * threads; ITEMS > 0 && item < ITEMS; item += threads)
+            store(shared, item, load(item));
+        return ITEMS ? reinterpret_cast<const uint32_t *>(shared) : F::global_table();
+    }
+
+  private:
+    // A word that is stored several times, or else 16 bytes.
+    QGEN_STATIC uint4 load(int item) {
+        const uint32_t *words = F::global_table();
+        return F::TABLE_COPIES > 1 ? uint4{words[item], words[item], words[item], words[item]}
+                                   : reinterpret_cast<const uint4 *>(words)[item];
+    }
+    QGEN_STATIC void store(uint8_t *shared, uint32_t item, uint4 bytes) {
+        QGEN_UNROLL for (int i = 0; i < SPREAD; i++)  // neighbouring lanes start in different banks
+            reinterpret_cast<uint4 *>(shared)[item * SPREAD + (i + item * SPREAD / 8) % SPREAD] = bytes;
+    }
+
+    int threads;  // the first so many take part
+    uint4 first[IN_FLIGHT + !IN_FLIGHT];
+};
 
 // ---- The language's operators
 

@@ -44,7 +44,8 @@ QGEN_DEVICE void deliver(const Product &p, int64_t token, int row, float4 v) {
 }
 
 QGEN_DEVICE float4 gated(Activation activation, float4 v, float4 g) {
-    return v * float4{activated(activation, g.x), activated(activation, g.y), activated(activation, g.z), activated(activation, g.w)};
+    return v * float4{activated(activation, g.x), activated(activation, g.y), activated(activation, g.z),
+                      activated(activation, g.w)};
 }
 
 // The usual case, p.is_plain, in few instructions that lie together.
@@ -55,7 +56,8 @@ struct PlainEnding {
         residual.load(p.type_of(p.residual_type), p.residual, index_in(p, p.residual_gap, token, row));
     }
     template <class Sums>
-    QGEN_DEVICE void finish(const Product &p, int64_t token, int row, bool has_gate, bool has_residual, Sums sum_of) const {
+    QGEN_DEVICE void finish(const Product &p, int64_t token, int row, bool has_gate, bool has_residual,
+                            Sums sum_of) const {
         float4 v = sum_of(0);
         if (has_gate) v = gated(SILU, v, sum_of(1));
         if (has_residual) v = v + residual.convert(p.type_of(p.residual_type));
@@ -84,29 +86,31 @@ template <class Sums> QGEN_DEVICE void finish(const Product &p, int expert, int6
     ending.finish(p, token, row, p.activation, p.residual, [&](int matrix) { return matrix ? g : v; });
 }
 
-// The same for the tokens n = first, first + step, ... below `count` of a tile. `sum_of` takes n and the matrix.
+// The same for every `step`th of some lines of a tile. `token_of` takes a line, and `sum_of` a line and the matrix.
 // A plain product has a loop of its own, which keeps many loads in flight and has no branch but on types.
-template <class Tile, class Sums>
-QGEN_DEVICE void finish_tokens(const Product &p, const Tile &tile, int first, int step, int row, Sums sum_of) {
+template <class Tokens, class Sums>
+QGEN_DEVICE void finish_tokens(const Product &p, int expert, Range lines, int step, int row, Tokens token_of,
+                               Sums sum_of) {
     constexpr int IN_FLIGHT = 8;
     const auto sums_of = [&](int n) { return [=](int matrix) { return sum_of(n, matrix); }; };
     if (row >= p.rows) return;
-    if (!p.is_plain || p.routes_at || (p.activation && p.residual)) {
-        QGEN_ROLLED for (int n = first; n < tile.count; n += step) finish(p, tile.expert, tile.token(p, n), row, sums_of(n));
+    if (QGEN_RARELY(!p.is_plain || (p.activation && p.residual))) {
+        QGEN_ROLLED for (int n = lines.begin; n < lines.end; n += step)
+            finish_any(p, expert, token_of(n), row, sum_of(n, 0), p.gated() ? sum_of(n, 1) : float4{});
     } else if (p.activation) {
-        QGEN_IN_FOURS for (int n = first; n < tile.count; n += step)
-            PlainEnding().finish(p, tile.first + n, row, true, false, sums_of(n));
+        QGEN_IN_TWOS for (int n = lines.begin; n < lines.end; n += step)
+            PlainEnding().finish(p, token_of(n), row, true, false, sums_of(n));
     } else if (!p.residual) {
-        QGEN_IN_FOURS for (int n = first; n < tile.count; n += step)
-            PlainEnding().finish(p, tile.first + n, row, false, false, sums_of(n));
+        QGEN_IN_FOURS for (int n = lines.begin; n < lines.end; n += step)
+            PlainEnding().finish(p, token_of(n), row, false, false, sums_of(n));
     } else {
-        QGEN_ROLLED for (; first < tile.count; first += IN_FLIGHT * step) {
+        QGEN_ROLLED for (int first = lines.begin; first < lines.end; first += IN_FLIGHT * step) {
             PlainEnding endings[IN_FLIGHT];
             QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++)
-                if (const int n = first + i * step; n < tile.count) endings[i].fetch(p, tile.first + n, row);
+                if (const int n = first + i * step; n < lines.end) endings[i].fetch(p, token_of(n), row);
             QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++)
-                if (const int n = first + i * step; n < tile.count)
-                    endings[i].finish(p, tile.first + n, row, false, true, sums_of(n));
+                if (const int n = first + i * step; n < lines.end)
+                    endings[i].finish(p, token_of(n), row, false, true, sums_of(n));
         }
     }
 }

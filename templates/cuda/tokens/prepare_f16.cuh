@@ -1,100 +1,156 @@
-// Lays tokens out for wgmma, so that plain bulk copies bring them in. A thread block takes a token.
+// Lays tokens out for the f16 kernels, so that plain copies bring them in. A thread block takes one split of one input.
 //
-// A power of two brings the token into f16's range. The result is [token tile][64 columns][token][128 bytes, swizzled],
+// A power of two brings that into f16's range. The result is [token tile][64 columns][token][128 bytes, swizzled],
 // and each 32-group is permuted to the order in which lanes hold weights: chunk c has columns 8t + 2c and 8t + 2c + 1.
 #pragma once
 #include "norm.cuh"
+#include "places.cuh"
 #include "row_gains.cuh"
-#include "token_tiles.cuh"
 
 namespace qgen {
 
-// Eight values of a token, with their gains if it has a norm.
-template <bool HAS_NORM> struct Chunk : GainedValues {
-    QGEN_DEVICE void load(const Product &p, const uint8_t *token, int chunk) {
-        HAS_NORM ? GainedValues::load(p, token, 8 * chunk) : raw.load(p, token, 8 * chunk);
-    }
-    QGEN_DEVICE void convert(const Product &p, float (&v)[8]) const {
-        HAS_NORM ? GainedValues::convert(p, v) : raw.convert(p.type, v);
-    }
-};
+constexpr int PANEL_CHUNKS = TILE_COLUMNS / 8;
 
-QGEN_DEVICE float peak_of_warp(float peak) {
-    QGEN_UNROLL for (int mask = 1; mask < 32; mask *= 2) peak = larger_magnitude(peak, shuffle_xor(peak, mask));
-    return peak;
+// One panel of the tile of tokens that starts at this place.
+QGEN_DEVICE uint8_t *prepared_f16(const Product &p, int first_place, int panel) {
+    return p.scratch + (int64_t(first_place) * p.panels() + int64_t(p.tile_tokens) * panel) * (2 * TILE_COLUMNS);
 }
 
-// The largest magnitude and the sum of squares, over the thread block. Shared memory: a pair for each warp.
-template <bool HAS_NORM> QGEN_DEVICE float2 sizes_of_threads(float2 own) {
+// For each split of a token: what undoes its scaling, and for a norm, its sum of squares.
+QGEN_DEVICE float2 *split_sizes(const Product &p, int place) {
+    return p.in_scratch<float2>(p.token_scales_at) + int64_t(place) * p.splits;
+}
+
+// What a split's sums are multiplied by. A norm's division by the RMS is part of that.
+QGEN_DEVICE float token_scale(const Product &p, int place, int split) {
+    const float2 *sizes = split_sizes(p, place);
+    const float undoing = as_float(load4(&sizes[split].x));
+    if (!p.norm) return undoing;
+    float squares = 0;
+    QGEN_IN_FOURS for (int other = 0; other < p.splits; other++) squares += as_float(load4(&sizes[other].y));
+    return undoing * inverse_rms(squares, p.columns, p.eps);
+}
+
+// The bits of magnitudes have their order, and a NaN's are the largest.
+QGEN_DEVICE float peak_of_warp(float peak) { return as_float(largest_of_warp(as_bits(peak))); }
+
+// The largest magnitude and the sum of squares, over the thread block. `all` has room for a pair from each warp.
+template <bool HAS_NORM> QGEN_DEVICE float2 sizes_of_threads(float2 own, float2 *all) {
     const auto of_warp = [](float2 v) { return float2{peak_of_warp(v.x), HAS_NORM ? sum_of_warp(v.y) : 0}; };
-    float2 *all = reinterpret_cast<float2 *>(shared_memory());
     own = of_warp(own);
     if (lane_index() == 0) all[threadIdx.x / 32] = own;
     sync_threads();
     return of_warp(lane_index() < warp_count() ? all[lane_index()] : float2{});
 }
 
-// Lanes `mask` apart swap: the lower one's `high` for the upper one's `low`.
-QGEN_DEVICE void swap_across(uint32_t &low, uint32_t &high, int mask) {
-    const bool upper = lane_index() & mask;
-    const uint32_t other = shuffle_xor(upper ? low : high, mask);
-    low = upper ? other : low, high = upper ? high : other;
-}
+// A run of an input's chunks of 8 values. They wait in shared memory, through which far more loads can be in flight
+// than through what is left of L1. Each thread copies and converts its own chunks, and then stores parts of its
+// neighbours'.
+template <bool HAS_NORM> class Window {
+  public:
+    QGEN_DEVICE Window(uint8_t *shared, Range chunks)
+        : slots(reinterpret_cast<EightValues *>(shared)), chunks(chunks) {}
 
-// Lane t of a quad brings columns 8t to 8t + 7, and gets chunk t.
-QGEN_DEVICE uint4 transposed(const float (&v)[8], float gain) {
-    uint32_t pairs[4];
-    QGEN_UNROLL for (int i = 0; i < 4; i++) pairs[i] = to_f16x2(v[2 * i] * gain, v[2 * i + 1] * gain);
-    swap_across(pairs[0], pairs[1], 1), swap_across(pairs[2], pairs[3], 1);
-    swap_across(pairs[0], pairs[2], 2), swap_across(pairs[1], pairs[3], 2);
-    return {pairs[0], pairs[1], pairs[2], pairs[3]};
-}
-
-// Calls `visit` with each of this thread's chunks. The first ones are in registers, and any others are read again.
-template <bool HAS_NORM, int KEPT, class Visit>
-QGEN_DEVICE void each_chunk(const Product &p, const uint8_t *input, const Chunk<HAS_NORM> (&kept)[KEPT], Visit visit) {
-    const int chunks = p.panels() * TILE_COLUMNS / 8;
-    QGEN_UNROLL for (int i = 0; i < KEPT; i++)
-        if (const int chunk = threadIdx.x + i * blockDim.x; chunk < chunks) visit(chunk, kept[i]);
-    QGEN_ROLLED for (int chunk = threadIdx.x + KEPT * blockDim.x; chunk < chunks; chunk += blockDim.x) {
-        Chunk<HAS_NORM> values;
-        values.load(p, input, chunk);
-        visit(chunk, values);
+    QGEN_DEVICE void request(const Product &p, const uint8_t *input) const {
+        QGEN_ROLLED for (int n = threadIdx.x; n < chunks.size(); n += blockDim.x) {
+            const int column = 8 * (chunks.begin + n);
+            const uint8_t *from = input + column * type_bytes(p.type);
+            if (column >= p.columns) slot(n) = {};  // zeros cancel whatever pads the tile
+            if (column < p.columns) start_copy16(&slot(n).first, from);
+            if (column < p.columns && p.type == FLOAT32) start_copy16(&slot(n).second, from + 16);
+        }
+        commit_copies();
     }
-}
 
-// A norm's division by the RMS joins the token's scale.
-template <bool HAS_NORM> QGEN_DEVICE void prepare_f16(const Product &p) {
-    constexpr int KEPT = HAS_NORM ? 2 : 4;
+    // Makes the values float32, times any gains. `sizes` collects their largest magnitude and the input's squares.
+    QGEN_DEVICE void convert(const Product &p, float2 &sizes) const {
+        EightValues gains;
+        if (HAS_NORM) load_gains(p, gains, threadIdx.x);
+        wait_for_copies<0>();
+        QGEN_ROLLED for (int n = threadIdx.x; n < chunks.size(); n += blockDim.x) {
+            float v[8], factors[8];
+            slot(n).convert(p.type, v);
+            if constexpr (HAS_NORM) {
+                gains.convert(p.type_of(p.norm_type), factors);
+                load_gains(p, gains, n + blockDim.x);
+                sizes.y += sum_of_squares(v);
+                QGEN_UNROLL for (int i = 0; i < 8; i++) v[i] *= factors[i];
+            }
+            QGEN_UNROLL for (int i = 0; i < 8; i++) sizes.x = larger_magnitude(sizes.x, v[i]);
+            float4 *floats = reinterpret_cast<float4 *>(&slot(n));
+            if (HAS_NORM || p.type != FLOAT32)
+                floats[0] = {v[0], v[1], v[2], v[3]}, floats[1] = {v[4], v[5], v[6], v[7]};
+        }
+    }
+
+    // A sync of the warp must come between this and convert().
+    template <class Places> QGEN_DEVICE void store(const Product &p, const Places &places, float gain) const {
+        QGEN_IN_TWOS for (int n = threadIdx.x; n < chunks.size(); n += blockDim.x) {
+            uint32_t pairs[4];
+            QGEN_UNROLL for (int i = 0; i < 4; i++) {
+                const float2 v = reinterpret_cast<const float2 *>(&slot(n / 4 * 4 + i))[place_in_quad()];
+                pairs[i] = to_f16x2(v.x * gain, v.y * gain);
+            }
+            const uint32_t chunk = chunks.begin + n;
+            uint4 *columns = p.in_scratch<uint4>(0) + int64_t(chunk / 8) * (8 * p.tile_tokens);
+            const uint4 halves = {pairs[0], pairs[1], pairs[2], pairs[3]};
+            places.each(p, [&](const Place &place) {
+                columns[PANEL_CHUNKS * place.at + (8 * place.line + (chunk ^ place.line) % 8)] = halves;
+            });
+        }
+    }
+
+  private:
+    // They are shuffled so that the quads read different banks.
+    QGEN_DEVICE EightValues &slot(uint32_t n) const { return slots[n ^ n / 4 % 4]; }
+
+    QGEN_DEVICE void load_gains(const Product &p, EightValues &gains, int n) const {
+        gains.load(p.type_of(p.norm_type), p.norm, 8 * (chunks.begin + n), smaller(8 * chunks.end, p.columns));
+    }
+
+    EightValues *slots;
+    Range chunks;
+};
+
+// Shared memory: a window of p.window panels, that of sizes_of_threads, then that of the places.
+template <bool HAS_NORM, class Places> QGEN_DEVICE void prepare_f16(const Product &p) {
     let_next_kernel_start();
-    const int token = blockIdx.x, chunks = p.panels() * TILE_COLUMNS / 8;
-    const uint8_t *input = input_of(p, token);
-    for (int at = 128 * threadIdx.x; at < p.columns * type_bytes(p.type); at += 128 * blockDim.x)
-        prefetch_to_l2(input + at);
+    const int split = p.splits.remainder(blockIdx.x), step = PANEL_CHUNKS * p.window;
+    const Range panels = Range{0, p.panels()}.part(split, p.splits);
+    float2 *warp_sizes = reinterpret_cast<float2 *>(shared_memory() + step * sizeof(EightValues));
+    const Places places(p, p.splits.quotient(blockIdx.x), reinterpret_cast<uint8_t *>(warp_sizes + 32));
+    const uint8_t *input = input_of(p, places.first_token);
+    const int bytes = type_bytes(p.type), begin = TILE_COLUMNS * panels.begin;
+    const int end = smaller(TILE_COLUMNS * panels.end, p.columns);
+    prefetch_all_to_l2(input + begin * bytes, (end - begin) * bytes);
     if (HAS_NORM) prefetch_gains(p);
     wait_for_inputs();
 
-    Chunk<HAS_NORM> kept[KEPT];
-    QGEN_UNROLL for (int i = 0; i < KEPT; i++) kept[i].load(p, input, threadIdx.x + i * blockDim.x);
-    const int place = place_of(p, token), line = place % p.tile_tokens;
-    if (place < 0) return;
+    // As a rule there is one window. If there are more, all but the last are read twice.
+    const int first = PANEL_CHUNKS * panels.begin, last = PANEL_CHUNKS * panels.end;
+    const auto window_at = [&](int chunk) {
+        return Window<HAS_NORM>(shared_memory(), {chunk, smaller(chunk + step, last)});
+    };
+    float2 sizes = {}, unused = {};
+    int at = first;
+    window_at(at).request(p, input);
+    places.find(p);
+    QGEN_ROLLED for (;; window_at(at += step).request(p, input)) {
+        window_at(at).convert(p, sizes);
+        if (at + step >= last) break;
+    }
+    sizes = sizes_of_threads<HAS_NORM>(sizes, warp_sizes);
 
-    float v[8];
-    float2 sizes = {};
-    each_chunk(p, input, kept, [&](int, const Chunk<HAS_NORM> &values) {
-        values.convert(p, v);
-        QGEN_UNROLL for (int i = 0; i < 8; i++) sizes.x = larger_magnitude(sizes.x, v[i]);
-        if (HAS_NORM) sizes.y += values.squares(p);
-    });
-    sizes = sizes_of_threads<HAS_NORM>(sizes);
-    const float gain = gain_for(sizes.x), norming = HAS_NORM ? inverse_rms(sizes.y, p.columns, p.eps) : 1;
-    if (threadIdx.x == 0) p.in_scratch<float>(p.token_scales_at)[place] = inverse_of_power(gain) * norming;
-
-    uint4 *tile = p.in_scratch<uint4>(0) + int64_t(place - line) * chunks;
-    each_chunk(p, input, kept, [&](int chunk, const Chunk<HAS_NORM> &values) {
-        values.convert(p, v);
-        tile[(int64_t(chunk / 8) * p.tile_tokens + line) * 8 + (chunk ^ line) % 8] = transposed(v, gain);
-    });
+    const float gain = gain_for(sizes.x);
+    QGEN_ROLLED for (;;) {
+        window_at(at).store(p, places, gain);
+        if ((at -= step) < first) break;
+        sync_warp();
+        window_at(at).request(p, input), window_at(at).convert(p, unused);
+        sync_warp();
+    }
+    const float2 own = {inverse_of_power(gain), sizes.y};
+    if (threadIdx.x == 0) places.each(p, [&](const Place &place) { split_sizes(p, place.index)[split] = own; });
 }
 
 }  // namespace qgen

@@ -9,6 +9,7 @@ import qgen
 from qgen.codegen.cases import gaussian_tokens
 from qgen.runtime.cuda import backend, compilers
 from qgen.runtime.cuda.emulator import Emulator
+from qgen.runtime.cuda.plan.mmq import HopperMmq
 from qgen.runtime.cuda.plan.rules import plan_for
 
 WAIT = "    wait_for_inputs();\n"
@@ -30,7 +31,7 @@ def assert_is_noticed(tokens, line, instead, cause, monkeypatch):
         (1, f"{WAIT}\n    columns.start", "columns.start", "mmvq.*a read before wait_for_inputs"),
         (1, f"{WAIT}\n    columns.start", f"if (threadIdx.x < 32) {WAIT} columns.start", "a read before wait_for"),
         (1, f"{WAIT}\n    columns.start", f"*p.y = 0; {WAIT} columns.start", "a write before wait_for_inputs"),
-        (27, f"{WAIT}    stages.start", "stages.start", "mmq_hopper.*a read before wait_for_inputs"),
+        (27, f"fetch_tokens() {{\n    {WAIT}", "fetch_tokens() {", "mmq_hopper.*a read before wait_for_inputs"),
     ],
     ids=["no wait", "one warp waits", "an early write", "an early bulk copy"],
 )
@@ -52,6 +53,22 @@ def test_a_kernel_that_does_not_wait_for_its_inputs(tokens, line, instead, cause
 def test_a_stray_access_or_lane(statement, cause, monkeypatch):
     """The result has 256 bytes."""
     assert_is_noticed(1, "columns.start(p,", f"{statement} columns.start(p,", cause, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("if (p.in_cluster) wait_for_cluster();", "the shared memory of a thread block that is gone"),
+        ("release(previous);", "deadlock"),
+    ],
+)
+def test_a_missing_step_between_warps_or_thread_blocks(line, cause, monkeypatch):
+    variant = HopperMmq(tokens=16, columns=128, splits=2, warps=4, cluster=True)
+    monkeypatch.setattr(backend, "plan_for", variant.plan)
+    source = compilers.whole_source
+    monkeypatch.setattr(compilers, "whole_source", lambda *given, **more: source(*given, **more).replace(line, ""))
+    with pytest.raises(qgen.Error, match=cause):
+        qgen.matmul(gaussian_tokens(9, 2560), matrix("Q4_0", 16, 2560, Emulator("sm_90a"))[0])
 
 
 def test_idle_shared_memory_hides_no_overrun(monkeypatch):

@@ -9,10 +9,11 @@ from qgen.codegen.cases import gaussian_tokens
 from qgen.runtime import operations
 from qgen.runtime.cuda import backend
 from qgen.runtime.cuda.gpus import TYPICAL
+from qgen.runtime.cuda.plan.mmq import HopperMmq, Int8Mmq
+from qgen.runtime.cuda.plan.mmvq import Mmvq
 from qgen.runtime.cuda.plan.rules import plan_by_rule, plan_for
 from qgen.runtime.cuda.plan.table import HOPPER_TABLE, TABLES, table_path
 from qgen.runtime.cuda.plan.tune import candidates
-from qgen.runtime.cuda.plan.variants import HopperMmq, Int8Mmq, Mmvq
 from qgen.runtime.devices import open_device
 from qgen.runtime.problem import Problem, Segment
 from qgen.runtime.tuning.tables import section_of
