@@ -1,18 +1,16 @@
 """Describe a format or a model; with no argument, list the built-in formats."""
 
 import argparse
-import math
 import string
-from collections import Counter
 from itertools import groupby
 
 from qgen.cli.options import SOURCES, open_source
-from qgen.cli.terminal import print_table, say, shape_text, size_text
+from qgen.cli.show_model import show_model
+from qgen.cli.terminal import print_table, say
 from qgen.codegen.format import Format, format_names, load_format
 from qgen.codegen.language.storage import Storage
 from qgen.codegen.lowering.tile import TILE_COLUMNS, TILE_ROWS
 from qgen.codegen.targets.cuda.target import CUDA
-from qgen.gguf.file import GgufFile
 
 _BYTES_A_LINE = 8
 FORMAT_HEADINGS = ("format", "GGUF id", "bits", "block", "decoded by")
@@ -28,7 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
     elif isinstance(source := open_source(arguments.source), Format):
         _show_format(source)
     else:
-        _show_model(source)
+        show_model(source)
 
 
 def built_in_by_size() -> list[Format]:
@@ -87,18 +85,3 @@ def _drawing(storage: Storage, letters: dict[str, str]) -> list[str]:
         last = min((rest or [first])[-1] + _BYTES_A_LINE, storage.size) - 1
         lines.append(f"{f'{first}-{last}':>9}  {text}" + (f"  x {len(rest) + 1}" if rest else ""))
     return lines
-
-
-def _show_model(model: GgufFile) -> None:
-    stored = {name: tensor.unscaled for name, tensor in model.items()}
-    rows = [
-        (name, tensor.type_name, shape_text(tensor.shape), size_text(tensor.packed.nbytes) if tensor.is_known else "?")
-        for name, tensor in stored.items()
-    ]
-    print_table(("tensor", "type", "shape", "size"), rows, text=(0, 1))
-    known = [tensor for tensor in stored.values() if tensor.is_known]
-    weight_count = sum(math.prod(tensor.shape) for tensor in known)
-    size = sum(tensor.packed.nbytes for tensor in known)
-    kinds = ", ".join(f"{count} {name}" for name, count in Counter(t.type_name for t in model.values()).most_common())
-    say(f"\n{len(model)} tensors: {kinds or 'none'}.")
-    say(f"{weight_count:,} weights in {size_text(size)}: {8 * size / max(weight_count, 1):.2f} bits a weight.")

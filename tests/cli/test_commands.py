@@ -3,7 +3,7 @@ import sys
 
 import numpy as np
 import pytest
-from models import write_model
+from models import write_keys, write_model
 from support import MY3, shared
 
 import qgen
@@ -68,6 +68,21 @@ def test_any_text_can_be_shown_on_any_terminal(tmp_path, monkeypatch):
 
 def test_show_a_model(run):
     assert "25 tensors" in run("show", shared("models/real-tensors.gguf"))
+
+
+def test_a_models_sizes_come_first_and_layers_that_are_alike_share_a_row(run, tmp_path):
+    keys = {"new.block_count": 11, "new.feed_forward_length": [64, 2048], "new.expert_count": 0}
+    keys |= {"new.context_length": 8192, "new.embedding_length": "wide", "tokenizer.ggml.tokens": ["a", "b"]}
+    up = {f"blk.{n}.up.weight": np.zeros((2, 4), "f2" if n in (3, 9, 10) else "f4") for n in (10, *range(10))}
+    printed = run("show", write_keys(tmp_path / "m.gguf", keys, up | {"norm.weight": np.zeros(4, "f4")}, "new"))
+    assert printed.startswith(
+        "Architecture: new Layers: 11 Feed-forward width: 64 to 2,048 Context: 8,192 Vocabulary: 2 "
+        "Weights: 92 in 320 B, which is 27.83 bits a weight tensor"
+    )
+    assert printed.endswith(
+        "blk.*.up.weight 3, 9-10 F16 2 x 4 16 B blk.*.up.weight 0-2, 4-8 F32 2 x 4 32 B norm.weight F32 4 16 B "
+        "12 tensors: 9 F32, 3 F16."
+    )
 
 
 def test_a_model_needs_no_suffix(run, tmp_path):
