@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from qgen.cli.options import cpu_or_cuda, positive
 from qgen.cli.terminal import printable
 from qgen.codegen.errors import Error
-from qgen.gguf.file import read_gguf
+from qgen.models.hub import open_model
 
 if TYPE_CHECKING:
     from qgen.models.conversation import Answer, Transcript
@@ -24,7 +24,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", type=Path, metavar="MODEL.gguf")
+    add("model", metavar="MODEL", help="a GGUF file, or one on the hub: OWNER/REPO:TYPE or OWNER/REPO/FILE.gguf")
     # With nargs="?", older Pythons would not find a prompt that follows an option.
     add("prompt", metavar="[PROMPT]", help="without one, each line of the input is a turn").required = False
     add("--system", metavar="TEXT", help="the system message")
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     sampling, prompt = _sampling(arguments), arguments.prompt
     _check_text("prompt", prompt or "")
     _check_text("system message", arguments.system or "")
-    file = read_gguf(arguments.model)
+    file = open_model(arguments.model)
     with starting(file, arguments.device, may_fuse=not arguments.lora) as start:
         tokenizer = start.tokenizer()
         from qgen.models.conversation import Transcript

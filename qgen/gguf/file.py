@@ -31,7 +31,7 @@ PLAIN_TYPES: dict[int, np.dtype[Any]] = {
     TypeId.I32: np.dtype(np.int32),
     TypeId.I64: np.dtype(np.int64),
 }
-_PART_NAME = re.compile(r"(.*)-[0-9]{5}-of-[0-9]{5}(\.gguf)", re.IGNORECASE)
+PART_NAME = re.compile(r"(.*)-[0-9]{5}-of-[0-9]{5}(\.gguf)", re.IGNORECASE)
 
 
 class Tensor:
@@ -210,7 +210,7 @@ def read_gguf(path: str | os.PathLike[str]) -> GgufFile:
     count = given.metadata.get(Keys.Split.LLM_KV_SPLIT_COUNT)
     if not isinstance(count, int) or count <= 1:
         return GgufFile([given])
-    if not (name := _PART_NAME.fullmatch(given.path.name)):
+    if not (name := PART_NAME.fullmatch(given.path.name)):
         raise Error(f"{path} is one of {count} parts, but its name does not end like -00001-of-{count:05}.gguf")
     parts = []
     for number in range(1, count + 1):

@@ -11,9 +11,10 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from qgen.codegen.errors import Error
-from qgen.gguf.file import GgufFile, read_gguf
+from qgen.gguf.file import GgufFile
 from qgen.models.architectures import EXPERT_ROLES, Architecture, architecture_of
 from qgen.models.configuration import config_of, keys_of
+from qgen.models.hub import open_model
 from qgen.models.positions import rope_gain
 from qgen.models.tensors import Stored, Tensors
 from qgen.models.vocabulary import Vocabulary
@@ -27,16 +28,23 @@ from qgen.torch.packed import Packed
 _ROPE_FACTORS = "rope_freqs.weight"
 
 
-def load_model(path: str | os.PathLike[str], device: Any = "cuda", dtype: torch.dtype | str | None = None) -> Any:
+def load_model(
+    path: str | os.PathLike[str],
+    device: Any = "cuda",
+    dtype: torch.dtype | str | None = None,
+    *,
+    attn_implementation: str | None = None,
+) -> Any:
     """A causal language model whose quantized weights stay packed.
 
+    `path` may also be a name on the hub, and `attn_implementation` means what it means to transformers.
     `dtype` is that of the activations and the other weights. The default is bfloat16 on a GPU that has it, or float32.
     The logits are always float32.
     """
-    return build_model(read_gguf(path), device, dtype, packed=True)
+    return build_model(open_model(path), device, dtype, packed=True, attention=attn_implementation)
 
 
-def build_model(file: GgufFile, device: Any, dtype: Any, *, packed: bool) -> Any:
+def build_model(file: GgufFile, device: Any, dtype: Any, *, packed: bool, attention: str | None = None) -> Any:
     """On the device "meta", the model has its layers, shapes and formats, and no weights are read."""
     architecture, vocabulary = architecture_of(file), Vocabulary(file)
     config, device = config_of(file, vocabulary), checked_device(device)
@@ -44,12 +52,21 @@ def build_model(file: GgufFile, device: Any, dtype: Any, *, packed: bool) -> Any
     dtype = getattr(torch, type_name(dtype or ("bfloat16" if has_bfloat16 else "float32")))
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    if attention is not None:
+        _set_attention(model, attention)
     with shared_staging():
         _Filler(file, architecture, model, device, dtype, packed).fill()
     eos_first = sorted(vocabulary.stops, key=lambda stop: (stop != config.eos_token_id, stop))  # the first one pads
     model.generation_config.eos_token_id = eos_first or None
     model.generation_config.suppress_tokens = vocabulary.suppressed() or None
     return model.eval()
+
+
+def _set_attention(model: Any, name: str) -> None:
+    try:
+        model.set_attn_implementation(name)
+    except (ValueError, ImportError) as error:
+        raise Error(f"the attention {name!r} cannot be used: {error}") from error
 
 
 def checked_device(name: Any) -> torch.device:

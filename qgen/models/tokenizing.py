@@ -7,8 +7,9 @@ from gguf import Keys, TokenType
 from transformers import PreTrainedTokenizerFast
 
 from qgen.codegen.errors import Error
-from qgen.gguf.file import GgufFile, read_gguf
+from qgen.gguf.file import GgufFile
 from qgen.models.encoders import adds_bos, encoder_for
+from qgen.models.hub import open_model
 from qgen.models.metadata import Metadata
 from qgen.models.vocabulary import Vocabulary
 
@@ -22,7 +23,7 @@ _WRITE_BOS = "{{ bos_token }}{# #}\n"
 
 def load_tokenizer(path: str | os.PathLike[str]) -> Any:
     """A transformers tokenizer that gives the ids that llama.cpp gives."""
-    return build_tokenizer(read_gguf(path))
+    return build_tokenizer(open_model(path))
 
 
 def build_tokenizer(file: GgufFile) -> Any:

@@ -112,6 +112,16 @@ def test_a_dtype_can_be_named_and_bad_arguments_are_refused(tmp_path):
             load_model(path, device, dtype)
 
 
+@pytest.mark.parametrize("arch", ["llama", "gpt2"])
+def test_the_attention_can_be_chosen(arch, tmp_path):
+    original, ids = tiny_model(path := tmp_path / "m.gguf", arch, num_hidden_layers=1), torch.tensor([[5, 6, 7]])
+    output = qgen.torch.load_model(path, "cpu", attn_implementation="eager")(ids, output_attentions=True)
+    assert output.attentions[0].shape == (1, 4, 3, 3)  # the default gives none
+    torch.testing.assert_close(output.logits, original(ids).logits, atol=1e-4, rtol=0)
+    with pytest.raises(qgen.Error, match="the attention 'quick' cannot be used"):
+        qgen.torch.load_model(path, "cpu", attn_implementation="quick")
+
+
 def test_no_checkpoint_is_written_that_would_load_as_random_weights(tmp_path):
     original = tiny_model(tmp_path / "f32.gguf", "llama", num_hidden_layers=1)
     path = quantized(tmp_path, "--format", "Q8_0")
