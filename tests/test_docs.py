@@ -15,6 +15,7 @@ from qgen.cli.show import built_in_by_size, format_row
 from qgen.runtime.cuda.plan.table import TABLES
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_LLAMA_CPP = "lora.md"  # test_fine_tuning.py follows it
 NEEDS_A_GPU = ("bench", "tune")
 
 
@@ -33,7 +34,9 @@ def models(tmp_path_factory):
 
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["host", "gpu"])
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page) and page.name != WITH_LLAMA_CPP], ids=lambda page: page.name
+)
 def test_examples(page, on_gpu, models, tmp_path, monkeypatch):
     shutil.copytree(models, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)

@@ -15,6 +15,8 @@ from qgen.torch.identity import format_of
 from qgen.torch.layers import Embedding, Experts, Linear, LowRank
 from qgen.torch.packed import Packed, packed_in
 from qgen.torch.patching import Method, around
+from qgen.torch.stand_in import StandIn
+from qgen.torch.unpacking import PackedLayer, dense_layers, restore_ties, swap_layers
 
 # ---- Adding an adapter
 
@@ -152,15 +154,35 @@ def _updated(experts: Experts, updates: list[LowRank]) -> Iterator[None]:
         experts.updates = before
 
 
+# ---- DoRA, which needs the norms of the weights' rows
+
+
+@around("peft.tuners.lora.dora.dequantize_module_weight")
+def _weights_for_dora(dequantize: Method, layer: nn.Module) -> Any:
+    return _with_values(dequantize(layer))
+
+
+@around("peft.tuners.lora.dora.DoraLinearLayer.get_weight_norm")
+def _norms_for_dora(norms: Method, dora: object, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """An embedding's `.weight` comes here as it is."""
+    return norms(dora, _with_values(weight), *args, **kwargs)
+
+
+def _with_values(weights: Tensor) -> Tensor:
+    return weights.decoded() if isinstance(weights, StandIn) else weights
+
+
 # ---- Merging
 
 
 @around("peft.tuners.tuners_utils.BaseTuner.merge_adapter")
 @around("peft.tuners.tuners_utils.BaseTuner.merge_and_unload")
 def _merge(merge: Method, tuner: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Refuses first, or the dense layers ahead of the first packed one would already have lost their adapters."""
-    for name, module in tuner.named_modules():
-        if name.endswith(".base_layer") and isinstance(module, Linear | Embedding | Experts):
-            layer = name.removesuffix(".base_layer")
-            raise Error(f"an adapter cannot be merged into {layer}, which is packed; merge it into the dense model")
-    return merge(tuner, *args, **kwargs)
+    """The adapted layers become dense, since quantizing them again would round much of a small change away."""
+    bases = dict.fromkeys(getattr(part, "base_layer", None) for part in tuner.modules())
+    was_packed = bool(packed_in(tuner))
+    swap_layers(tuner, dense_layers(tuner, (base for base in bases if isinstance(base, PackedLayer))))
+    merged = merge(tuner, *args, **kwargs)
+    if was_packed and merged is not None:
+        restore_ties(merged)
+    return merged

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from qgen.codegen.errors import Error
+from qgen.torch.dense_output import DenseOutputLayer
 from qgen.torch.hooks import is_watched
 from qgen.torch.operators import fused, ops
 from qgen.torch.operators.backends import ACTIVATIONS, in_dtype
@@ -65,6 +66,10 @@ class OutputLayer(Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return ops.output_product(input, *self.packed.operands(), self.bias)
+
+    def dense(self) -> nn.Module:
+        weights = nn.Parameter(self.packed.dequantize(), requires_grad=False)
+        return DenseOutputLayer(weights, self.bias).train(self.training)
 
 
 class Embedding(nn.Embedding):

@@ -20,12 +20,12 @@ def _refuse_if_packed(*parts: object) -> None:
 
 def _refuse(*_: object, **__: object) -> NoReturn:
     """Keep its name and module: a pickled model may hold this function as its `save_pretrained`."""
-    advice = "save the model's state_dict(), or only its PEFT adapter, or write a GGUF file with `qgen quantize`"
+    advice = "call qgen.torch.unpack_model first, or save the model's state_dict(), or only its PEFT adapter"
     raise Error(f"from_pretrained could not read packed layers back; {advice}")
 
 
 def _refuse_if_beyond_configuration(model: nn.Module) -> None:
-    """Of the models that are all dense, only those from `load_model` have our output layer."""
+    """Of the models that are all dense, only those from `load_model` or `unpack_model` have our output layer."""
     is_from_gguf = any(isinstance(module, DenseOutputLayer) for module in model.modules())
     if is_from_gguf and (lost := next(_beyond_configuration(model), None)):
         advice = "save the model's state_dict(), and load that into the model that load_model gives for the same file"

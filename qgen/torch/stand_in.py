@@ -36,7 +36,11 @@ class StandIn(Tensor):
     def index_copy(self, dim: Any, index: Tensor, source: Tensor) -> Tensor:
         if self.ndim != 2:
             raise _no_values("index_copy")
-        return self._rows(torch.arange(len(self), device=self.device)).index_copy_(dim, index, source)
+        return self.decoded().index_copy_(dim, index, source)
+
+    def decoded(self) -> Tensor:
+        """The values of a single matrix, in a new tensor."""
+        return self._rows(torch.arange(len(self), device=self.device))
 
     def _rows(self, ids: Tensor) -> Tensor:
         rows: Tensor = ops.embedding(ids, *self.packed.operands(), self.dtype)

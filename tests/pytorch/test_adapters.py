@@ -12,7 +12,8 @@ from models import changed_model, tiny_model
 
 import qgen
 from qgen.models.loading import build_model
-from qgen.torch import Linear, load_model, quantize_model
+from qgen.torch import Linear, load_model, quantize_model, unpack_model
+from qgen.torch.packed import packed_in
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -41,6 +42,8 @@ ADAPTERS = {
     "all linear": ("shared expert", {"target_modules": "all-linear"}),
     "shared and routed": ("shared expert", {"target_modules": MLP}),
     "conv1d": ("gpt2", {"target_modules": ["c_attn"], "modules_to_save": ["c_proj"]}),
+    "dora": ("untied", {"target_modules": ["embed_tokens", "q_proj", "up_proj", "lm_head"], "use_dora": True}),
+    "dora on conv1d": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "use_dora": True}),
 }
 
 
@@ -219,7 +222,7 @@ def test_a_trainer_with_gradient_checkpointing_resumes_where_it_was(kind, reentr
     [
         ("experts", {"modules_to_save": ["experts"]}, "packed experts cannot be trained"),
         ("untied", {"target_parameters": ["k_proj.weight"]}, "name the layer in target_modules"),
-        ("untied", {"use_dora": True}, "has no values"),
+        ("untied", {"init_lora_weights": "pissa"}, "has no values"),
     ],
 )
 def test_what_cannot_act_is_refused(kind, settings, cause, file_of):
@@ -231,11 +234,78 @@ def test_what_cannot_act_is_refused(kind, settings, cause, file_of):
     assert all(parameter.numel() for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("merge", ["merge_and_unload", "merge_adapter"])
-def test_a_refused_merge_loses_nothing(merge, file_of):
-    base = quantize_model(dense_model(file_of("untied")), "Q8_0", skip=["q_proj"])
-    model = disturbed(peft.get_peft_model(base, lora(target_modules=["q_proj", "v_proj"])))
-    before = copy.deepcopy(model.state_dict())
-    with pytest.raises(qgen.Error, match=r"cannot be merged into .*v_proj"):
-        getattr(model, merge)()
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+@pytest.mark.parametrize(("kind", "settings"), ADAPTERS.values(), ids=ADAPTERS)
+def test_a_merged_model_is_saved_and_gives_the_adapters_logits(kind, settings, file_of, tmp_path):
+    model = disturbed(peft.get_peft_model(load_model(file_of(kind), "cpu"), lora(**settings))).eval()
+    adapted, merged = logits(model), model.merge_and_unload()
+    assert distance(logits(merged), adapted) < 1e-4
+    assert packed_in(merged)
+    unpack_model(merged).save_pretrained(tmp_path)
+    assert distance(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), adapted) < 1e-4
+
+
+def test_a_merge_that_leaves_nothing_packed_is_saved_with_its_tie(file_of, tmp_path):
+    config = lora(**ADAPTERS["kept tied"][1], target_modules="all-linear")
+    merged = disturbed(peft.get_peft_model(load_model(file_of("tied"), "cpu"), config)).merge_and_unload()
+    merged.save_pretrained(tmp_path)
+    assert distance(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), logits(merged)) < 1e-4
+
+
+@pytest.mark.parametrize("adapter", ["dora on conv1d", "experts as parameters"])
+def test_a_merge_can_be_undone(adapter, file_of):
+    kind, settings = ADAPTERS[adapter]
+    base = load_model(file_of(kind), "cpu")
+    before, model = logits(base), disturbed(peft.get_peft_model(base, lora(**settings))).eval()
+    adapted = logits(model)
+    for step in (model.merge_adapter, model.unmerge_adapter):
+        step()
+        assert distance(logits(model), adapted) < 1e-4
+    assert distance(logits(model.unload()), before) < 1e-4
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_an_unpacked_model_is_the_dense_one(kind, file_of):
+    model, dense, calls = load_model(file_of(kind), "cpu"), dense_model(file_of(kind)), []
+    model.lm_head.register_forward_hook(lambda *_: calls.append(1))
+    assert unpack_model(model) is model
+    torch.testing.assert_close(dict(model.named_parameters()), dict(dense.named_parameters()), rtol=0, atol=0)
+    assert model.config.tie_word_embeddings == dense.config.tie_word_embeddings
+    assert model.all_tied_weights_keys == dense.all_tied_weights_keys
+    assert logits(model.bfloat16()).dtype == torch.float32
+    assert calls == [1]
+
+
+def test_experts_outside_their_model_are_not_unpacked(file_of):
+    layer = load_model(file_of("experts"), "cpu").model.layers[0]
+    before = packed_in(layer)
+    with pytest.raises(qgen.Error, match="only within the transformers model"):
+        unpack_model(layer)
+    assert packed_in(layer) == before
+
+
+@pytest.mark.parametrize(("kind", "size", "multiple"), [("tied", 301, 64), ("untied", 303, None), ("untied", 290, 5)])
+def test_a_resized_vocabulary_stays_packed_and_keeps_its_rows(kind, size, multiple, file_of):
+    model, dense = load_model(file_of(kind), "cpu"), dense_model(file_of(kind))
+    before = logits(model)[..., :size]
+    for each in (model, dense):
+        torch.manual_seed(0)
+        assert each.resize_token_embeddings(size, multiple) is each.get_input_embeddings()
+    assert model.config.vocab_size == dense.config.vocab_size >= size
+    assert (model.lm_head.packed is model.get_input_embeddings().packed) == (kind == "tied")
+    assert distance(logits(model)[..., : before.shape[-1]], before) < 1e-6
+    for layer in ("lm_head", "model.embed_tokens"):
+        last_row = model.get_submodule(layer).packed.dequantize()[-1]
+        assert distance(last_row, dense.get_submodule(layer).weight[-1]) < 0.02
+    assert logits(model.bfloat16()).dtype == logits(dense.bfloat16()).dtype == torch.float32
+
+
+def test_a_refused_resizing_loses_nothing(file_of):
+    model = load_model(file_of("tied"), "cpu")
+    before = dict(model.named_modules())
+    with pytest.raises(ValueError, match="multiple"):
+        model.resize_token_embeddings(310, pad_to_multiple_of=2.5)
+    assert dict(model.named_modules()) == before
+    adapted = peft.get_peft_model(model, lora(target_modules=["lm_head"]))
+    with pytest.raises(qgen.Error, match="before adding the adapter"):
+        adapted.resize_token_embeddings(310)
+    assert logits(adapted).shape[-1] == adapted.resize_token_embeddings(300).num_embeddings == 300

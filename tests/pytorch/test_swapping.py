@@ -166,14 +166,13 @@ def test_num_parameters_counts_packed_weights_but_not_as_trainable():
     assert model.num_parameters(only_trainable=True) == 3 * 64
 
 
-def test_a_refused_resize_changes_nothing():
+def test_a_dense_embedding_is_resized_with_a_packed_output_layer():
     model = quantize_model(tiny("llama"), "Q8_0")
-    before = model(IDS).logits
-    for options in ({"new_num_tokens": 97}, {"new_num_tokens": 90}, {"pad_to_multiple_of": 64}):
-        with pytest.raises(qgen.Error, match="cannot be resized"):
-            model.resize_token_embeddings(**options)
+    before, head = model(IDS).logits, model.lm_head
     assert model.resize_token_embeddings(96).num_embeddings == model.config.vocab_size == 96
-    assert torch.equal(model(IDS).logits, before)
+    assert model.lm_head is head
+    assert model.resize_token_embeddings(pad_to_multiple_of=64).num_embeddings == model.lm_head.packed.shape[0] == 128
+    torch.testing.assert_close(model(IDS).logits[..., :96], before)
 
 
 def test_a_model_of_which_only_a_part_was_quantized_is_not_saved(tmp_path):
