@@ -98,6 +98,22 @@ def english(characters):
     return " ".join(text.split())[:characters]
 
 
+_PARTICULARS = {  # so that all that is particular to a family shows within a few tokens
+    "mixtral": {"num_local_experts": 4, "head_dim": 64},
+    "smollm3": {"num_hidden_layers": 5, "pad_token_id": None, "head_dim": 64},
+    "granite": {
+        **{"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.5},
+        **{"logits_scaling": 2.0, "head_dim": 64},
+    },
+    "ministral3": {
+        "head_dim": 32,
+        "pad_token_id": None,
+        "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 12.0, "llama_4_scaling_beta": 0.4}
+        | {"original_max_position_embeddings": 8, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+}
+
+
 def tiny_model(path, arch, **changes):
     """Writes a random transformers model as llama.cpp's converter would, in float32, and returns the model."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -109,11 +125,12 @@ def tiny_model(path, arch, **changes):
     if "moe" in arch:
         settings |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
         settings |= {"norm_topk_prob": True} if arch == "qwen3_moe" else {"shared_expert_intermediate_size": 288}
+    settings |= _PARTICULARS.get(arch, {})
     config = transformers.AutoConfig.for_model(arch, **settings | changes)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for parameter in model.parameters():
         parameter += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1)
-    name = "llama" if arch == "mistral" else arch.replace("_", "")
+    name = {"mistral": "llama", "mixtral": "llama", "ministral3": "mistral3"}.get(arch, arch.replace("_", ""))
     write_model(path, _tensors(model, name), name, lambda writer: _describe(writer, config))
     return model
 
@@ -128,7 +145,7 @@ def _tensors(model, arch):
     for name, values in state.items():
         if arch == "gpt2" and ".c_" in name:
             values = values.t()
-        if arch == "llama" and ("q_proj" in name or "k_proj" in name):
+        if arch in ("llama", "mistral3", "smollm3", "granite") and ("q_proj" in name or "k_proj" in name):
             values = values.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         if not (name == "lm_head.weight" and config.tie_word_embeddings):
             tensors[names.get_name(name, (".weight", ".bias"))] = values.contiguous().numpy()
@@ -154,6 +171,10 @@ def _describe(writer, config):
         "expert_used_count": "num_experts_per_tok",
         "expert_feed_forward_length": "moe_intermediate_size",
         "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+        "embedding_scale": "embedding_multiplier",
+        "attention_scale": "attention_multiplier",
+        "residual_scale": "residual_multiplier",
+        "logit_scale": "logits_scaling",
         "bos_token_id": "bos_token_id",
         "eos_token_id": "eos_token_id",
     }.items():
@@ -165,6 +186,9 @@ def _describe(writer, config):
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
         writer.add_rope_scaling_factor(rope["factor"])
         writer.add_rope_scaling_orig_ctx_len(rope.get("original_max_position_embeddings", 96))
+    if rope and "llama_4_scaling_beta" in rope:
+        writer.add_attn_temperature_scale(rope["llama_4_scaling_beta"])
+        writer.add_rope_scaling_yarn_log_mul(rope["mscale_all_dim"])
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(["<a>", "<s>", "</s>", *LETTERS, "th", "in", *(f"<{n}>" for n in range(39))])

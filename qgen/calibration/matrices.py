@@ -62,6 +62,8 @@ def paths_of(name: str, module: nn.Module) -> list[str]:
 
 def residuals_of(layers: Iterable[nn.Module], architecture: Architecture) -> dict[nn.Module, nn.Module]:
     """From each matrix whose output is added to the residual stream, to the norm that has read that stream before."""
+    if architecture.scales_residuals:  # its matrices would make up for the stream's error at the wrong scale
+        return {}
     paths = [
         (architecture.layer_parts.get(writer), architecture.layer_parts[norm]) for writer, norm in _RESIDUALS.items()
     ]

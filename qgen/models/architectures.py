@@ -9,6 +9,7 @@ from gguf import Keys
 from qgen.codegen.errors import Error
 from qgen.gguf.file import GgufFile
 from qgen.models.metadata import Metadata
+from qgen.models.positions import rope_parameters, tempered_rope_parameters
 
 # Reads one setting of a transformers configuration from the keys that start with the architecture's name.
 Setting = Callable[[Metadata], Any]
@@ -30,6 +31,8 @@ class Architecture:
     layer_parts: Mapping[str, str]  # from a role to the path of its module in a layer
     norm: Literal["rms", "layer"]
     rotary: str | None = None  # the path of the module that gives the angles, if positions rotate q and k
+    rotation: Setting = rope_parameters  # reads the setting of that name, if they do
+    scales_residuals: bool = False  # whether a block's output gets a factor before it is added to the layer's input
     gated_mlps: tuple[str, ...] = ()  # the paths in a layer of blocks with `gate_proj`, `up_proj` and `down_proj`
     experts: str | None = None  # the path in a layer of the module that holds the parts `EXPERT_ROLES`
     is_llama_like: bool = False  # whether a layer computes what runtime/cuda/step/passes.py does with these parts
@@ -74,6 +77,14 @@ def _used_experts(keys: Metadata) -> int:
 def _expert_width(keys: Metadata) -> int:
     shared_out = keys.value("feed_forward_length", 0) // _used_experts(keys)
     return keys.size("expert_feed_forward_length", shared_out)
+
+
+def _granites_score_scale(keys: Metadata) -> float:
+    """Its variants without rotation, and with inputs from pictures in later layers, are refused here too."""
+    keys.expect("rope.scaling.finetuned", True)
+    if any(layer >= 0 for layer in keys.items("deepstack_mapping", int)):
+        raise keys.refusal("deepstack_mapping", "qgen loads only models of text")
+    return keys.amount("attention.scale", _head_size(keys) ** -0.5)
 
 
 _DECODER: dict[str, Setting] = {
@@ -134,6 +145,44 @@ _LLAMA = replace(  # Mistral's files have this architecture too
     model_type="llama",
     interleaved=("attn_q", "attn_k"),
     bias_flags=_ATTENTION_BIAS | {"mlp_bias": tuple(_MLP_PARTS)},
+)
+_MIXTRAL = replace(
+    _LLAMA,
+    model_type="mixtral",
+    settings={
+        **_LLAMA.settings,
+        "num_local_experts": lambda keys: keys.size("expert_count"),
+        "num_experts_per_tok": _used_experts,
+    },
+    layer_parts=_ATTENTION_PARTS | _EXPERT_PARTS,
+    gated_mlps=(),
+    experts="mlp.experts",
+    bias_flags={},
+)
+_MISTRAL3 = replace(
+    _LLAMA,
+    name="mistral3",
+    model_type="ministral3",
+    rotation=tempered_rope_parameters,
+    is_llama_like=False,
+    bias_flags={},
+)
+_SMOLLM3 = replace(  # every fourth layer has no rotation, which is the default of both programs
+    _LLAMA, name="smollm3", model_type="smollm3", is_llama_like=False
+)
+_GRANITE = replace(
+    _LLAMA,
+    name="granite",
+    model_type="granite",
+    settings={
+        **_LLAMA.settings,
+        "embedding_multiplier": lambda keys: keys.amount("embedding_scale", 1.0),
+        "attention_multiplier": _granites_score_scale,
+        "residual_multiplier": lambda keys: keys.amount("residual_scale", 1.0),
+        "logits_scaling": lambda keys: keys.amount("logit_scale", 1.0),
+    },
+    scales_residuals=True,
+    is_llama_like=False,
 )
 _QWEN3 = replace(
     _QWEN2,
@@ -196,16 +245,17 @@ _GPT2 = Architecture(
     norm="layer",
 )
 
-ARCHITECTURES = {family.name: family for family in (_LLAMA, _QWEN2, _QWEN3, _QWEN2_MOE, _QWEN3_MOE, _GPT2)}
-# transformers has classes of their own for Mistral's models, which `quantize_model` may be given.
-BY_MODEL_TYPE = {family.model_type: family for family in ARCHITECTURES.values()} | {
-    "mistral": _LLAMA,
-    "mixtral": replace(_LLAMA, layer_parts=_ATTENTION_PARTS | _EXPERT_PARTS, gated_mlps=(), experts="mlp.experts"),
-}
+ARCHITECTURES = (_LLAMA, _MIXTRAL, _MISTRAL3, _SMOLLM3, _GRANITE, _QWEN2, _QWEN3, _QWEN2_MOE, _QWEN3_MOE, _GPT2)
+# transformers has a class of its own for Mistral's older models, which `quantize_model` may be given.
+BY_MODEL_TYPE = {family.model_type: family for family in ARCHITECTURES} | {"mistral": _LLAMA}
 
 
 def architecture_of(file: GgufFile) -> Architecture:
-    name = Metadata(file).get(Keys.General.ARCHITECTURE, str)
-    if name not in ARCHITECTURES:
-        raise Error(f"{file.paths[0]} has the architecture {name!r}; qgen loads {', '.join(ARCHITECTURES)}")
-    return ARCHITECTURES[name]
+    """Two records may have the same name, if just one of them has experts."""
+    keys = Metadata(file)
+    name = keys.get(Keys.General.ARCHITECTURE, str)
+    if not (named := [family for family in ARCHITECTURES if family.name == name]):
+        names = ", ".join(dict.fromkeys(family.name for family in ARCHITECTURES))
+        raise Error(f"{file.paths[0]} has the architecture {name!r}; qgen loads {names}")
+    has_experts = bool(keys.value(f"{name}.expert_count", 0))
+    return next((family for family in named if bool(family.experts) == has_experts), named[0])

@@ -9,7 +9,6 @@ from qgen.codegen.errors import Error
 from qgen.gguf.file import GgufFile
 from qgen.models.architectures import Architecture, architecture_of
 from qgen.models.metadata import Metadata
-from qgen.models.positions import rope_parameters
 from qgen.models.vocabulary import Vocabulary
 
 
@@ -30,7 +29,7 @@ def config_of(file: GgufFile, vocabulary: Vocabulary) -> Any:
         stems = (*roles, "attn_qkv") if "attn_q" in roles else roles
         settings[flag] = any(name.endswith(tuple(f".{stem}.bias" for stem in stems)) for name in file)
     if architecture.rotary:
-        settings["rope_parameters"] = rope_parameters(keys)
+        settings["rope_parameters"] = architecture.rotation(keys)
     return _config(architecture, settings, keys)
 
 

@@ -5,11 +5,24 @@ from typing import Any
 
 from qgen.models.metadata import Metadata
 
-_KIND = "rope.scaling.type"
+_KIND, _LOG_MULTIPLIER = "rope.scaling.type", "rope.scaling.yarn_log_multiplier"
 
 
 def rope_parameters(keys: Metadata) -> dict[str, Any]:
     """The setting of that name in a transformers configuration."""
+    if keys.value(_KIND, "") == "yarn":
+        keys.expect(_LOG_MULTIPLIER, 0)
+    return _scaled(keys)
+
+
+def tempered_rope_parameters(keys: Metadata) -> dict[str, Any]:
+    """For a family whose queries grow with the logarithm of their position, and which damps YaRN's gain."""
+    damping = {"mscale": 1.0, "mscale_all_dim": keys.amount(_LOG_MULTIPLIER, 0.0)}
+    growth = {"llama_4_scaling_beta": keys.amount("attention.temperature_scale", 0.0)}
+    return _scaled(keys) | damping | growth | {"original_max_position_embeddings": _original_context(keys)}
+
+
+def _scaled(keys: Metadata) -> dict[str, Any]:
     keys.expect(_KIND, "linear", "yarn", "none")
     keys.expect("rope.section_order", "tyxz")
     kind = keys.value(_KIND, "linear")
@@ -27,13 +40,15 @@ def rope_gain(keys: Metadata) -> float:
     return keys.value("rope.scaling.attn_factor", 1.0)
 
 
+def _original_context(keys: Metadata) -> int:
+    return keys.size("rope.scaling.original_context_length", keys.size("context_length"))
+
+
 def _yarn(keys: Metadata, factor: float) -> dict[str, Any]:
     """llama.cpp's converter writes the keys `yarn_*` from the original model. They mean what they meant there."""
     keys.expect("rope.scaling.yarn_ext_factor", 1)
-    keys.expect("rope.scaling.yarn_log_multiplier", 0)
-    original_context = keys.size("rope.scaling.original_context_length", keys.size("context_length"))
     parameters = {
-        "original_max_position_embeddings": original_context,
+        "original_max_position_embeddings": _original_context(keys),
         "beta_fast": keys.amount("rope.scaling.yarn_beta_fast", 32.0),
         "beta_slow": keys.amount("rope.scaling.yarn_beta_slow", 1.0),
         "truncate": keys.value("rope.scaling.yarn_truncate", True),

@@ -37,6 +37,7 @@ KINDS = {
     "gpt2": ("gpt2", {"hidden_size": 64}, None),
     "llama": ("llama", SMALL | {"attention_bias": True}, None),
     "tied and fused": ("llama", SMALL | {"tie_word_embeddings": True}, fuse_attention),
+    "scaled residuals": ("granite", SMALL | {"head_dim": 16, "residual_multiplier": 4.0, "num_hidden_layers": 4}, None),
     "shared experts": ("qwen2_moe", SMALL, None),
     "fused experts": ("qwen3_moe", SMALL, fuse_experts),
 }

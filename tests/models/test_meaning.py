@@ -45,7 +45,7 @@ def llama(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("family", ARCHITECTURES.values(), ids=ARCHITECTURES)
+@pytest.mark.parametrize("family", ARCHITECTURES, ids=lambda family: family.model_type)
 def test_each_architecture_agrees_with_llama_cpp(family, tmp_path):
     tiny_model(path := tmp_path / "m.gguf", family.model_type, n_inner=512, intermediate_size=512)
     assert_agrees_with_llama_cpp(path, tmp_path)

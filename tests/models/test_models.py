@@ -23,7 +23,7 @@ TINY = {
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen2_moe": ("qwen2_moe", {}),
     "qwen3_moe": ("qwen3_moe", {"head_dim": 32}),
-    "gpt2": ("gpt2", {}),
+    **{arch: (arch, {}) for arch in ("gpt2", "mixtral", "ministral3", "smollm3", "granite")},
 }
 IDS = torch.arange(3, 300, 11)[None]
 
