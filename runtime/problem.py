@@ -68,10 +68,14 @@ class Problem(NamedTuple):
         return divide_up(self.columns, TILE_COLUMNS)
 
     @property
+    def unchosen_share(self) -> float:
+        """Of the experts, by one token."""
+        return max(0, 1 - self.top_k / self.experts)
+
+    @property
     def experts_in_use(self) -> float:
         """On average, if each token picks its experts at random."""
-        missing = max(0, 1 - self.top_k / self.experts)
-        return self.experts * (1 - math.pow(missing, self.tokens / self.top_k))
+        return self.experts * (1 - math.pow(self.unchosen_share, self.tokens / self.top_k))
 
     def token_tiles(self, tile_tokens: int) -> int:
         """The most that can be needed: each expert in use may leave one tile partly empty."""

@@ -16,7 +16,7 @@ class Gpu:
     arch: str  # what kernels are compiled for: machine code ("sm_90a") or PTX ("compute_80")
     multiprocessors: int
     shared_bytes: int  # the most that one thread block can have
-    is_emulated: bool = False  # if so, kernels and their thread blocks run one after another
+    is_emulated: bool = False  # if so, a kernel starts only when the one before it has ended
 
     @property
     def capability(self) -> int:

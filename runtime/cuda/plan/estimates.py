@@ -39,8 +39,9 @@ def token_tiles(problem: Problem, tile_tokens: Array) -> Array:
     """So many are needed on average, if each token picks its experts at random."""
     if not problem.experts:
         return np.asarray(np.ceil(problem.tokens / tile_tokens))
-    mean, missing = problem.tokens / problem.experts_in_use, max(0, 1 - problem.top_k / problem.experts)
-    counts = (mean + sqrt(mean * missing) * _DEVIATIONS).round().clip(1, problem.tokens / problem.top_k)
+    mean = problem.tokens / problem.experts_in_use
+    spread = sqrt(mean * problem.unchosen_share)
+    counts = (mean + spread * _DEVIATIONS).round().clip(1, problem.tokens / problem.top_k)
     return np.asarray(problem.experts_in_use * np.ceil(counts / tile_tokens[..., None]).mean(axis=-1))
 
 

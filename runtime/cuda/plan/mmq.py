@@ -66,9 +66,8 @@ class PortableMmq(Mmq):
         ring_bytes = self.warps * largest(problem, partial(kernels.ring, strips=self.strips, depth=1))
         output_bytes = kernels.output_tile(tokens=self.tokens, strips=strips).bytes
         shared = max(2 * stage_bytes + table_bytes(problem) + ring_bytes, output_bytes)
-        if shared > gpu.shared_bytes_for(self.resident) or registers < self.strips * (
-            self.tokens // 2 + _STRIP_REGISTERS
-        ):
+        needed_registers = self.strips * (self.tokens // 2 + _STRIP_REGISTERS)
+        if shared > gpu.shared_bytes_for(self.resident) or registers < needed_registers:
             return None
         settings = {"tokens": self.tokens, "warps": self.warps, "strips": self.strips, "registers": registers}
         kernel = kernels.segmented(
@@ -100,17 +99,13 @@ class HopperMmq(Mmq):
     persistent: bool = False  # whether a thread block takes one tile after another
 
     def plan(self, gpu: Gpu, problem: Problem) -> Plan | None:
-        budget, registers, stages = (
-            gpu.shared_bytes_for(self.resident),
-            self._registers(problem),
-            self.stages(gpu, problem),
-        )
+        if not gpu.has_wgmma or (self.persistent and (self.cluster or problem.beside)):
+            return None
+        registers, stages = self._registers(problem), self.stages(gpu, problem)
         pipeline_bytes = self._fixed_bytes(problem) + stages * self._stage_bytes
         staged_at = pipeline_bytes * self.persistent
         shared = max(pipeline_bytes, staged_at + self._output_bytes)
-        if not gpu.has_wgmma or stages < 2 or shared > budget or not registers:
-            return None
-        if self.persistent and (self.cluster or problem.beside):
+        if stages < 2 or shared > gpu.shared_bytes_for(self.resident) or not registers:
             return None
         settings = {"tokens": self.tokens, "warps": self.warps, "teams": self.teams, "stage_columns": self.columns}
         settings |= registers._asdict()

@@ -38,12 +38,11 @@ def _first_plan(gpu: Gpu, problem: Problem, variants: Iterator[Variant]) -> Plan
 
 def _ranked(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
     """The best first, then ones that need less shared memory."""
-    if not problem.invariant and problem.experts:
-        yield from _expert_mmvq(gpu, problem)
-    if not problem.invariant and not problem.experts and problem.tokens <= MMVQ_TOKENS:
-        yield from _mmvq(gpu, problem)
-    else:
-        yield from ranked_mmq(gpu, problem)
+    if problem.invariant:
+        return ranked_mmq(gpu, problem)
+    if problem.experts:
+        return chain(_expert_mmvq(gpu, problem), ranked_mmq(gpu, problem))
+    return _mmvq(gpu, problem) if problem.tokens <= MMVQ_TOKENS else ranked_mmq(gpu, problem)
 
 
 def _mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
