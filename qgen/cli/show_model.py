@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
+from gguf import Keys
+
 from qgen.cli.terminal import print_table, say, shape_text, size_text
 from qgen.gguf.file import GgufFile
 
@@ -34,14 +36,14 @@ def show_model(model: GgufFile) -> None:
 
 
 def _facts(model: GgufFile) -> Iterator[tuple[str, str]]:
-    architecture = model.metadata.get("general.architecture")
+    architecture = model.metadata.get(Keys.General.ARCHITECTURE)
     yield "Architecture", "not given" if architecture is None else f"{architecture!s:.80}"
     for key, title in _SIZES.items():
         value = model.metadata.get(f"{architecture}.{key}")
         values = value if isinstance(value, list) else [value]  # a list has one for each layer
         if any(sizes := [size for size in values if type(size) is int]):
             yield title, " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
-    if isinstance(tokens := model.metadata.get("tokenizer.ggml.tokens"), list):
+    if isinstance(tokens := model.metadata.get(Keys.Tokenizer.LIST), list):
         yield "Vocabulary", f"{len(tokens):,}"
     known = [tensor.unscaled for tensor in model.values() if tensor.is_known]
     count, size = sum(math.prod(tensor.shape) for tensor in known), sum(tensor.packed.nbytes for tensor in known)

@@ -6,6 +6,7 @@ import numpy as np
 from torch import nn
 
 from qgen.codegen.errors import Error
+from qgen.runtime.problem import round_up
 from qgen.torch.dense_output import DenseOutputLayer
 from qgen.torch.layers import Embedding, Linear
 from qgen.torch.packed import Packed, packed_in
@@ -21,7 +22,7 @@ def _resize(
     before = _ends_of(model)
     ours = [layer for layer in before if packed_in(layer) or isinstance(layer, DenseOutputLayer)]
     rows = {len(layer.weight) for layer in ours}
-    if all((size or own) + -(size or own) % (multiple or 1) == own for own in rows):  # none of ours changes
+    if all(round_up(size or own, multiple or 1) == own for own in rows):  # none of ours changes
         return resize(model, size, multiple, *args, **kwargs)
     if not all(isinstance(layer, nn.Linear | Embedding) for layer in ours):
         raise Error("a packed layer that has an adapter cannot be resized; resize the model before adding the adapter")
