@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from qgen.codegen.structs import FLOAT, INT, INT64, UINT32, Address, Enum, Member, Struct, members
 
 TYPE = Enum("Type", ("float32", "float16", "bfloat16"))
-ACTIVATION = Enum("Activation", ("ungated", "silu", "gelu", "gelu_tanh"))
+ACTIVATION = Enum("Activation", ("ungated", "silu", "gelu", "gelu_tanh", "clamped_swiglu"))
 FLOAT_TYPES, ACTIVATIONS = TYPE.values, ACTIVATION.values[1:]
 MAX_DIMENSIONS, MAX_EXPERTS = 8, 4096
 

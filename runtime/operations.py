@@ -39,6 +39,7 @@ def matmul(
     Several weights, of any formats, are multiplied in one launch, and their results stand side by side.
     With `norm`, each token is first divided by the root of its mean square plus `eps`, and multiplied by those gains.
     With `gate`, the result is multiplied by activation(x @ gate.T + gate_bias): "silu", "gelu" or "gelu_tanh".
+    "clamped_swiglu" gives (clip(result, -7, 7) + 1) * g * sigmoid(1.702 * g), where g is that gate, but at most 7.
     `residual` is added last. `out` takes the result, in its own dtype; it may be the residual, or any other input.
     With `batch_invariant`, a token's result has the same bits in a batch of any size.
     torch and CuPy arrays are multiplied on their library's current stream, and PyCUDA arrays on `stream`.

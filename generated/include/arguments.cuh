@@ -8,7 +8,7 @@ namespace qgen {
 constexpr int TILE_ROWS = 16, TILE_COLUMNS = 256;
 
 enum Type : int { FLOAT32, FLOAT16, BFLOAT16 };
-enum Activation : int { UNGATED, SILU, GELU, GELU_TANH };
+enum Activation : int { UNGATED, SILU, GELU, GELU_TANH, CLAMPED_SWIGLU };
 
 // Weights, as the repack leaves them.
 struct Matrix {

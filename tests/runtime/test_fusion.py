@@ -34,6 +34,15 @@ def test_each_activation_is_accurate_over_its_range(activation, device):
     np.testing.assert_allclose(y, ACTIVATIONS[activation](logits.astype(float)), rtol=1e-5, atol=1e-6)
 
 
+def test_clamped_swiglu_clamps_both_sides_and_keeps_nans(device):
+    up, gate = np.float32(np.meshgrid(*[[np.nan, *np.linspace(-12, 12, 15)]] * 2)).reshape(2, -1)
+    weights, _ = matrix("Q4_0", len(up), 32, device)
+    options = {"bias": up, "gate": weights, "gate_bias": gate, "activation": "clamped_swiglu"}
+    capped = np.minimum(gate, 7).astype(float)
+    exact = (up.clip(-7, 7) + 1) * capped / (1 + np.exp(-1.702 * capped))
+    np.testing.assert_allclose(qgen.matmul(np.zeros(32, np.float32), weights, **options), exact, rtol=1e-5, atol=1e-6)
+
+
 @pytest.mark.parametrize("columns", [256, 2304])
 @pytest.mark.parametrize("tokens", [1, 2, 4, 13, 40])
 def test_gate_and_up(tokens, columns, any_device):

@@ -14,11 +14,17 @@ QGEN_DEVICE float4 load_rows(const Product &p, const uint8_t *values, int own_ty
     return {at(0), at(1), at(2), at(3)};
 }
 
-QGEN_DEVICE float activated(Activation activation, float v) {
-    if (activation == GELU) return 0.5f * v * (1 + error_function(v * 0.70710678f));
-    const float logit =
-        activation == SILU ? v : 1.59576912f * (v + 0.044715f * v * v * v);  // 1 + tanh(u) = 2 sigmoid(2u)
-    return v * reciprocal(1 + exponential(-logit));
+QGEN_DEVICE float times_sigmoid(float v, float logit) { return v * reciprocal(1 + exponential(-logit)); }
+
+// The result `v` under its gate `g`. The comparisons let a NaN through.
+QGEN_DEVICE float gated(Activation activation, float v, float g) {
+    if (activation == GELU) return v * (0.5f * g * (1 + error_function(g * 0.70710678f)));
+    if (activation == CLAMPED_SWIGLU) v = (v > 7 ? 7 : v < -7 ? -7 : v) + 1, g = g > 7 ? 7 : g;
+    // 1 + tanh(u) = 2 sigmoid(2u)
+    const float logit = activation == SILU        ? g
+                        : activation == GELU_TANH ? 1.59576912f * (g + 0.044715f * g * g * g)
+                                                  : 1.702f * g;
+    return v * times_sigmoid(g, logit);
 }
 
 // Adds the residual, and writes as many of the four rows as there are. Here a token is one of y's.
@@ -44,8 +50,8 @@ QGEN_DEVICE void deliver(const Product &p, int64_t token, int row, float4 v) {
 }
 
 QGEN_DEVICE float4 gated(Activation activation, float4 v, float4 g) {
-    return v * float4{activated(activation, g.x), activated(activation, g.y), activated(activation, g.z),
-                      activated(activation, g.w)};
+    return {gated(activation, v.x, g.x), gated(activation, v.y, g.y), gated(activation, v.z, g.z),
+            gated(activation, v.w, g.w)};
 }
 
 // The usual case, p.is_plain, in few instructions that lie together.

@@ -15,12 +15,19 @@ QGEN_DEVICE float one_plus_erf(float u) {
     return u < 0 ? tail : 2 - tail;
 }
 
-QGEN_DEVICE float activated(float v) {
-    if (p.activation == GELU) return 0.5 * v * one_plus_erf(v * 0.70710678);
-    const float logit =
-        p.activation == SILU ? v : 1.59576912 * (v + 0.044715 * v * v * v);  // 1 + tanh(u) = 2 sigmoid(2u)
+QGEN_DEVICE float times_sigmoid(float v, float logit) {
     const float small = exp(-abs(logit));  // which cannot overflow
     return v * (logit < 0 ? small : 1) / (1 + small);
+}
+
+// The result `v` under its gate `g`. The comparisons let a NaN through.
+QGEN_DEVICE float under_gate(float v, float g) {
+    if (p.activation == SILU) return v * times_sigmoid(g, g);
+    if (p.activation == GELU) return v * (0.5 * g * one_plus_erf(g * 0.70710678));
+    if (p.activation == GELU_TANH)  // 1 + tanh(u) = 2 sigmoid(2u)
+        return v * times_sigmoid(g, 1.59576912 * (g + 0.044715 * g * g * g));
+    const float capped = g > 7 ? 7 : g;
+    return ((v > 7 ? 7 : v < -7 ? -7 : v) + 1) * times_sigmoid(capped, 1.702 * capped);
 }
 
 // Adds the residual, and writes the result. Here a token is one of y's.
@@ -48,7 +55,7 @@ QGEN_DEVICE void finish(uint expert, uint token, uint row, float2 sums) {
         if (p.gate_sums != 0)
             gate = load_one(type_of(p.gate_sums_type), p.gate_sums, index_in(p.gate_sums_gap, token, row));
         if (p.gate_bias != 0) gate += load_one(type_of(p.gate_bias_type), p.gate_bias, index_in(0, expert, row));
-        v *= activated(gate);
+        v = under_gate(v, gate);
     }
     deliver(token, row, v);
 }
