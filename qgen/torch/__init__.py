@@ -9,13 +9,25 @@ from qgen.codegen.errors import MissingExtra
 if not find_spec("torch") or not find_spec("transformers"):
     raise MissingExtra("this needs torch and transformers; install qgen with the extra [torch]")
 
-from qgen.torch import adapters, generating, resizing, saving, sizes  # noqa: F401 (they wrap other libraries' methods)
+# These modules wrap other libraries' methods.
+from qgen.torch import adapters, generating, offloading, resizing, saving, sizes  # noqa: F401
+from qgen.torch.diffusion import pack_gguf_layers
 from qgen.torch.layers import Embedding, Experts, Linear
 from qgen.torch.packed import Packed
 from qgen.torch.swapping import quantize_model
 from qgen.torch.unpacking import unpack_model
 
-__all__ = ["Embedding", "Experts", "Linear", "Packed", "load_model", "load_tokenizer", "quantize_model", "unpack_model"]
+__all__ = [
+    "Embedding",
+    "Experts",
+    "Linear",
+    "Packed",
+    "load_model",
+    "load_tokenizer",
+    "pack_gguf_layers",
+    "quantize_model",
+    "unpack_model",
+]
 
 if TYPE_CHECKING:
     from qgen.models.loading import load_model

@@ -24,7 +24,7 @@ def is_watched(layer: nn.Module) -> bool:
     return has_hooks or "forward" in layer.__dict__ or bool(_has_any_global_hook())  # type: ignore[no-untyped-call]
 
 
-def check_hooks_can_move(name: str, layer: nn.Module) -> None:
+def check_hooks_can_move(name: str, layer: nn.Module, advice: str = "undo that, or name the layer in skip") -> None:
     """A replaced `forward` is bound to the dense layer, and hooks on the state dict expect the dense weights."""
     forward = layer.__dict__.get("_old_forward" if _accelerates_hook(layer) else "forward")
     if forward is not None and getattr(forward, "__func__", None) is not type(layer).forward:
@@ -35,7 +35,7 @@ def check_hooks_can_move(name: str, layer: nn.Module) -> None:
         attached = "weights that a hook computes, as after pruning"
     else:
         return
-    raise Error(f"layer {name} has {attached}, which a packed layer would lose; undo that, or name the layer in skip")
+    raise Error(f"layer {name} has {attached}, which a packed layer would lose; {advice}")
 
 
 def move_hooks(dense: nn.Module, packed: nn.Module) -> None:

@@ -22,6 +22,7 @@ class Packed(nn.Module):
 
     data: Tensor
     like: Tensor  # empty; it follows the model's dtype
+    is_offloaded = False  # if so, its tiles wait in the CPU's memory as they are, for their next turn on a GPU
 
     def __init__(
         self, format: Format, packed: Array | Tensor, device: Any = None, dtype: torch.dtype | None = None
@@ -51,8 +52,23 @@ class Packed(nn.Module):
         """What the operators in `torch.ops.qgen` take for these weights."""
         data: Any = self._buffers["data"]  # as an attribute, a module's buffer takes a microsecond
         if data.is_cuda != (data.ndim == 1):  # accelerate moves buffers without asking their modules
-            data = self.data = self._placed(self.packed(), data.device)
+            self._hold(self._placed(self.packed(), data.device))
+            data = self.data
         return data, self._key, self.shape
+
+    def offload_from(self, device: torch.device) -> None:
+        """Puts the bytes in the CPU's memory, in the order that `device` reads. A plain copy then brings them there."""
+        self.is_offloaded = True
+        if (device.type == "cuda") != (self.data.ndim == 1):
+            self._hold(self._placed(self.packed(), device))
+        self._hold(self.data.cpu())
+        self.like.data = self.like.cpu()
+
+    def _hold(self, data: Tensor) -> None:
+        if self.is_offloaded:  # what offloads a buffer may know it by its identity
+            self.data.data = data
+        else:
+            self.data = data
 
     def packed(self) -> Array:
         """The bytes in GGUF's order."""
@@ -83,7 +99,8 @@ class Packed(nn.Module):
         if self.data.is_meta or like.is_meta:
             self.data = torch.zeros(self._stored_shape, dtype=torch.uint8, device=like.device)
         elif like.device != self.data.device:
-            self.data = self._placed(self.packed(), like.device)
+            keeps_tiles = self.is_offloaded and self.data.ndim == 1 and (like.is_cpu or like.is_cuda)
+            self._hold(self.data.to(like.device) if keeps_tiles else self._placed(self.packed(), like.device))
         self.like = like
         return self
 
@@ -123,7 +140,9 @@ class Packed(nn.Module):
             raise Error(f"it is in {fmt.name}, but this layer holds {other}")
         if (data.shape, data.dtype) != (self._stored_shape, torch.uint8):
             raise Error(f"it is {data.dtype} {list(data.shape)}, but this layer holds uint8 {list(self._stored_shape)}")
-        placed = self._placed(data.cpu().numpy(), data.device if self.data.is_meta else self.data.device)
+        device = data.device if self.data.is_meta else self.data.device
+        has_waiting_tiles = self.data.is_cpu and self.data.ndim == 1
+        placed = self._placed(data.cpu().numpy(), torch.device("cuda") if has_waiting_tiles else device).to(device)
         if placed.shape != self.data.shape or self.data.is_meta or self.data.is_inference():
             self.data, self.like = placed, placed.new_empty(0, dtype=self.like.dtype)
             return

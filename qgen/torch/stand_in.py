@@ -28,6 +28,10 @@ class StandIn(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<packed weights {list(self.shape)}>"
 
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        return self
+
     def __getitem__(self, index: Any) -> Tensor:
         if self.ndim != 2 or not isinstance(index, list):  # other indices may give views, and writes to them be lost
             raise _no_values("indexing")
