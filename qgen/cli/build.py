@@ -108,7 +108,7 @@ def _compile(formats: list[Format], models: list[GgufFile], gpus: list[Gpu], com
             cells = [(name, way, len(own), size_text(sum(sizes[job] for job in own))) for name, way, own in rows]
             print_table((*headings, "kernels", "code"), cells, text=(0, 1))
             say()
-    say(f"Compiled by {compiler.name} for {', '.join(gpu.arch for gpu in gpus)}, into {cache_folder()}")
+    say(f"Compiled by {compiler.title} for {', '.join(gpu.arch for gpu in gpus)}, into {cache_folder()}")
 
 
 def _model_row(model: GgufFile, gpus: list[Gpu]) -> tuple[str, str, list[tuple[Kernel, str]]]:

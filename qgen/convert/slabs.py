@@ -121,7 +121,7 @@ def cupy_on(device: str) -> Iterator[Any]:
     try:
         import cupy
     except ImportError:
-        raise Error("quantizing on a GPU needs CuPy; install qgen with the extra [cupy]") from None
+        raise Error("quantizing on a GPU needs CuPy; install qgen with the extra [cupy], or [cupy-cuda12]") from None
     try:
         with cupy.cuda.Device(ordinal):
             yield cupy

@@ -39,7 +39,7 @@ class CudaBackend(Device):
 
     @property
     def description(self) -> str:
-        return f"{self}, with the kernels for {self.gpu.arch} compiled by {self.compiler.name}"
+        return f"{self}, with the kernels for {self.gpu.arch} compiled by {self.compiler.title}"
 
     def plan(self, problem: Problem) -> Plan:
         return plan_for(self.gpu, problem)

@@ -9,18 +9,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from qgen.codegen.errors import Error
 from qgen.codegen.targets.cuda.kernels import Kernel
 from qgen.codegen.targets.cuda.source import whole_source
 from qgen.codegen.targets.templates import TEMPLATES
 from qgen.runtime.cache import cached
+from qgen.runtime.cuda import nvrtc
 from qgen.runtime.cuda.gpus import Gpu
+from qgen.runtime.cuda.releases import OLDEST_DRIVER, Release, dotted, driver_release
 
 # Products and sums are fused only where the source says so: results must not depend on the compiler's mood.
 CUDA_FLAGS = ("-std=c++17", "--fmad=false", "-w")
-_OLDEST_NVCC = (12, 4)  # the first with __maxnreg__
+_OLDEST_COMPILER = (12, 4)  # the first with __maxnreg__
 
 
 class Compiler(ABC):
@@ -33,6 +35,10 @@ class Compiler(ABC):
         source = whole_source(kernel, emulated=emulated)
         arch = "" if emulated else arch  # the emulator's architectures differ only in their plans
         return cached([self.name, self.version, arch, *self.flags, source], lambda: self.compile(source, arch))
+
+    @property
+    def title(self) -> str:
+        return self.name
 
     @cached_property
     def version(self) -> str:
@@ -57,19 +63,24 @@ class PyCuda(Compiler):
         """Those that nvcc knows, as in "sm_90"."""
         return _run(["nvcc", "--list-gpu-code"], "nvcc is not on the PATH").split()
 
+    @property
+    def release(self) -> Release:
+        found = re.search(r"release ([0-9]+)\.([0-9]+)", self.version)
+        return (int(found[1]), int(found[2])) if found else (0, 0)
+
     @cached_property
     def obstacle(self) -> str | None:
         """Why it cannot compile the kernels, if it cannot."""
         try:
             importlib.import_module("pycuda.compiler")
             importlib.import_module("pycuda.driver")
-            release = re.search(r"release ([0-9]+)\.([0-9]+)", self.version)
+            release = self.release
         except ImportError as error:
             return f"PyCUDA cannot be imported ({error}); {self._OTHERWISE}"
         except Error as error:
             return str(error)
-        if not release or (int(release[1]), int(release[2])) < _OLDEST_NVCC:
-            return f"PyCUDA needs nvcc {'.'.join(map(str, _OLDEST_NVCC))} or later on the PATH; {self._OTHERWISE}"
+        if release < _OLDEST_COMPILER:
+            return f"PyCUDA needs nvcc {dotted(_OLDEST_COMPILER)} or later on the PATH; {self._OTHERWISE}"
         return None
 
     def compile(self, source: str, arch: str) -> bytes:
@@ -87,34 +98,18 @@ class PyCuda(Compiler):
 class Nvrtc(Compiler):
     name = "nvrtc"
 
+    def __init__(self, library: nvrtc.Library) -> None:
+        self.library = library
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} {dotted(self.library.release)}"
+
     def _version(self) -> str:
-        return str(self._call("nvrtcVersion"))
+        return str(list(self.library.release))
 
     def compile(self, source: str, arch: str) -> bytes:
-        (program,) = self._call("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
-        try:
-            options = [flag.encode() for flag in (*self.flags, f"-arch={arch}")]
-            self._call("nvrtcCompileProgram", program, len(options), options)
-            return self._fetch(program, "PTX" if _is_ptx(arch) else "CUBIN")
-        except Error as error:
-            log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-            raise Error(f"{error}\n{log}") from None
-        finally:
-            self._call("nvrtcDestroyProgram", program)
-
-    def _fetch(self, program: object, what: str) -> bytes:
-        data = bytearray(*self._call(f"nvrtcGet{what}Size", program))
-        self._call(f"nvrtcGet{what}", program, data)
-        return bytes(data)
-
-    @staticmethod
-    def _call(function: str, *arguments: object) -> list[Any]:
-        from cuda.bindings import nvrtc
-
-        status, *results = getattr(nvrtc, function)(*arguments)
-        if status:
-            raise Error(f"NVRTC failed: {status.name}")
-        return list(results)
+        return self.library.compile(source, [*self.flags, f"-arch={arch}"], "PTX" if _is_ptx(arch) else "CUBIN")
 
 
 class HostCompiler(Compiler):
@@ -152,17 +147,39 @@ class HostCompiler(Compiler):
 
 
 _PYCUDA = PyCuda()
-CUDA_COMPILERS = {compiler.name: compiler for compiler in (_PYCUDA, Nvrtc())}
+_NVRTC_MAJORS = {f"nvrtc{major}": major for major in sorted(nvrtc.WHEELS)}
+CUDA_COMPILERS = ("pycuda", "nvrtc", *_NVRTC_MAJORS)
 
 
 def cuda_compiler(name: str | None = None, gpus: Iterable[Gpu] = ()) -> Compiler:
-    """The one named here or in QGEN_COMPILER; else PyCUDA where it can compile for these GPUs, and else NVRTC."""
+    """The one named here or in QGEN_COMPILER; else PyCUDA where it can compile for these GPUs, and else NVRTC.
+
+    "nvrtc" is the newest installed one that knows the GPUs, and whose code this machine's driver can load.
+    """
+    capabilities, driver = {gpu.capability for gpu in gpus}, driver_release()
+    loadable = [major for major in nvrtc.WHEELS if not driver or major <= max(driver, OLDEST_DRIVER)[0]]
     if not (name := name or os.environ.get("QGEN_COMPILER")):
-        is_fit = not _PYCUDA.obstacle and all(f"sm_{gpu.capability}" in _PYCUDA.architectures for gpu in gpus)
-        name = "pycuda" if is_fit else "nvrtc"
+        is_fit = not _PYCUDA.obstacle and all(f"sm_{number}" in _PYCUDA.architectures for number in capabilities)
+        name = "pycuda" if is_fit and (not driver or _PYCUDA.release[0] <= driver[0]) else "nvrtc"
     if name not in CUDA_COMPILERS:
-        raise Error(f"unknown compiler {name!r}; there are {' and '.join(CUDA_COMPILERS)}")
-    return CUDA_COMPILERS[name]
+        raise Error(f"unknown compiler {name!r}; there are {', '.join(CUDA_COMPILERS)}")
+    return _PYCUDA if name == "pycuda" else _nvrtc(loadable if name == "nvrtc" else [_NVRTC_MAJORS[name]], capabilities)
+
+
+def _nvrtc(majors: list[int], capabilities: set[int]) -> Nvrtc:
+    """The first of these major versions that can compile for GPUs of these capabilities."""
+    obstacles = []
+    for major in majors:
+        if not (library := nvrtc.library(major)):
+            obstacles.append(f"NVRTC {major} is not installed")
+        elif library.release < _OLDEST_COMPILER:
+            obstacles.append(f"NVRTC {dotted(library.release)} is older than {dotted(_OLDEST_COMPILER)}")
+        elif unknown := capabilities - library.capabilities:
+            obstacles.append(f"NVRTC {dotted(library.release)} does not know sm_{max(unknown)}")
+        else:
+            return Nvrtc(library)
+    advice = f"pip install --upgrade {nvrtc.WHEELS[majors[0]].name}"
+    raise Error(f"no compiler fits this driver and GPU ({', and '.join(obstacles)}); run `{advice}`")
 
 
 def _is_ptx(arch: str) -> bool:

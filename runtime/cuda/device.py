@@ -17,32 +17,32 @@ from qgen.runtime.cuda.backend import Bound, CudaBackend
 from qgen.runtime.cuda.compilers import cuda_compiler
 from qgen.runtime.cuda.driver import allowed_in_capture, check, cuda
 from qgen.runtime.cuda.gpus import OLDEST, Gpu, arch_for, typical_gpu
+from qgen.runtime.cuda.releases import OLDEST_DRIVER, OLDEST_DRIVERS_NUMBER, dotted, driver_release
 from qgen.runtime.cuda.scratch import Scratch
 from qgen.runtime.device import Buffer
 
 _by_context: dict[tuple[int, str | None], "CudaDevice"] = {}
 _opening = threading.Lock()
-_CUDA_MAJOR = 13
 _PRODUCT_BYTES = PRODUCT.size
 _UPDATE = "update the driver, or install the compiler of the driver's own CUDA version"
 _FROM_A_NEWER_COMPILER = {f"CUDA_ERROR_{e}" for e in ("INVALID_IMAGE", "NO_BINARY_FOR_GPU", "UNSUPPORTED_PTX_VERSION")}
 
 
 def _driver_version() -> str:
-    major, minor = divmod(check(cuda.cuDriverGetVersion()) // 10, 100)
-    return f"the NVIDIA driver is for CUDA {major}.{minor}"
+    return f"the NVIDIA driver is for CUDA {dotted(driver_release() or (0, 0))}"
 
 
 def open_cuda(ordinal: int | None, arch: str | None) -> "CudaDevice":
     """A GPU's primary context. With no ordinal, the thread's current context if it has one (PyCUDA makes its own)."""
+    if (driver_release() or OLDEST_DRIVER) < OLDEST_DRIVER:
+        needed = f"CUDA {dotted(OLDEST_DRIVER)} (driver {OLDEST_DRIVERS_NUMBER}) or later"
+        raise Error(f"{_driver_version()}, and qgen needs {needed}")
     try:
         check(cuda.cuInit(0))
     except (Error, RuntimeError, OSError) as error:
         cause = error if isinstance(error, Error) else "no NVIDIA driver is installed"
         advice = 'the emulator checks kernels without one: device="emulator", or --device emulator'
         raise Error(f"no CUDA GPU was found ({cause}); {advice}") from None
-    if check(cuda.cuDriverGetVersion()) < 1000 * _CUDA_MAJOR:
-        raise Error(f"{_driver_version()}, and qgen needs CUDA {_CUDA_MAJOR} (driver 580 or later)")
     count, context = check(cuda.cuDeviceGetCount()), check(cuda.cuCtxGetCurrent())
     if (ordinal or 0) >= count:
         raise Error(f"there is no cuda:{ordinal}; this machine has {count} GPU{'s' * (count != 1)}")
@@ -160,7 +160,7 @@ class CudaDevice(CudaBackend):
         with allowed_in_capture():
             loaded = cuda.cuModuleLoadData(binary)
             if loaded[0].name in _FROM_A_NEWER_COMPILER:
-                raise Error(f"{_driver_version()}, and cannot load what {self.compiler.name} compiled; {_UPDATE}")
+                raise Error(f"{_driver_version()}, and cannot load what {self.compiler.title} compiled; {_UPDATE}")
             function = check(cuda.cuModuleGetFunction(check(loaded), name.encode()))
             shared = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(cuda.cuFuncSetAttribute(function, shared, self.gpu.shared_bytes))

@@ -1,5 +1,6 @@
 """Captures launches in a CUDA graph, and times its replays."""
 
+import ctypes
 import statistics
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -35,8 +36,15 @@ def microseconds(replay: Callable[[], None], stream: int, rounds: int = 5) -> fl
                 replay()
             check(cuda.cuEventRecord(mark, stream))
         check(cuda.cuStreamSynchronize(stream))
-        times: list[float] = [check(cuda.cuEventElapsedTime(marks[n], marks[n + 1])) for n in range(rounds)]
+        times = [_milliseconds(marks[n], marks[n + 1]) for n in range(rounds)]
     finally:
         for mark in marks:
             cuda.cuEventDestroy(mark)
     return 1000 * statistics.median(times) / REPLAYS
+
+
+def _milliseconds(start: Any, end: Any) -> float:
+    """cuda-bindings 13 would call a version of this function that drivers before CUDA 12.8 lack."""
+    elapsed, events = ctypes.c_float(), (ctypes.c_void_p(int(event)) for event in (start, end))
+    check((cuda.CUresult(ctypes.CDLL("libcuda.so.1").cuEventElapsedTime(ctypes.byref(elapsed), *events)),))
+    return elapsed.value

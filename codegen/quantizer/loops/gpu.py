@@ -13,7 +13,7 @@ from qgen.codegen.codec.modules import module_of
 from qgen.codegen.errors import Error
 
 if not find_spec("numba_cuda"):
-    raise Error("quantizing on a GPU needs numba-cuda: pip install 'qgen-kernels[cupy]'")
+    raise Error("quantizing on a GPU needs numba-cuda; install qgen with the extra [cupy], or [cupy-cuda12]")
 
 with patch.object(np, "row_stack", np.vstack, create=True):  # numba-cuda 0.30 reads this name, which NumPy 2.5 lacks
     import numba.cuda.fp16  # noqa: F401

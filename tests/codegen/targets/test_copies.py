@@ -10,7 +10,7 @@ from qgen.codegen.language.codings import base3_byte, gray_coded, gray_decoded, 
 from qgen.codegen.lowering.tile import QUAD, slot_columns
 from qgen.codegen.targets.cuda.kernels import Kernel, Size
 from qgen.codegen.targets.cuda.source import whole_source
-from qgen.runtime.cuda.compilers import Nvrtc
+from qgen.runtime.cuda.compilers import cuda_compiler
 
 
 def printed(header, statements, folder):
@@ -55,4 +55,4 @@ def test_gray_words_decode_to_every_even_word_and_back():
 def test_a_size_that_the_planner_has_wrong_stops_the_compiler():
     kernel = Kernel("wrong", "int8.cuh", "(void)", sizes=(Size("sizeof(PreparedPanel)", 2800),))
     with pytest.raises(qgen.Error, match="static assertion failed"):
-        Nvrtc().build(kernel, "sm_80")
+        cuda_compiler("nvrtc").build(kernel, "sm_80")

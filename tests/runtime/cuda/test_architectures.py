@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from itertools import cycle, product
@@ -12,6 +13,7 @@ from qgen.runtime.cuda.gpus import REGISTERS, TYPICAL
 from qgen.runtime.cuda.plan.rules import plan_for
 from qgen.runtime.problem import Problem
 
+NVRTC = os.environ.get("QGEN_COMPILER", "nvrtc")
 # The architectures of a family get the same source, and mostly the same plans. So the formats take turns among them.
 FAMILIES = [["sm_75"], ["sm_80", "sm_86", "sm_89"], ["sm_90a"], ["sm_100", "sm_120"]]
 
@@ -25,7 +27,7 @@ def test_each_strategy_compiles_for_each_family(name, arch):
     fmt, gpu = qgen.load_format(name), TYPICAL[arch]
     plans = [plan_for(gpu, Problem(fmt, 4096, 4096, tokens)) for tokens in (1, 8, 24)]
     for kernel in {launch.kernel for plan in plans for launch in plan.launches}:
-        assert cuda_compiler("nvrtc").build(kernel, gpu.arch).startswith(b"\x7fELF")
+        assert cuda_compiler(NVRTC).build(kernel, gpu.arch).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90a", "sm_100", "sm_120"])  # sm_100 has clusters
@@ -40,7 +42,7 @@ def test_the_other_kernels_compile_for_each_family(arch):
         others += [step_kernels.attend_step(96, rows=3, warps=4), step_kernels.finish_heads(96)]
         others += [step_kernels.attend_prompt(96, query_tiles=1, key_tiles=2)]
     for kernel in (*others, kernels.row_gains(fmt), kernels.dequantize(fmt), folded):
-        assert cuda_compiler("nvrtc").build(kernel, arch).startswith(b"\x7fELF")
+        assert cuda_compiler(NVRTC).build(kernel, arch).startswith(b"\x7fELF")
 
 
 @every_format

@@ -6,7 +6,7 @@ import pytest
 import qgen
 from qgen.codegen.targets.cuda import kernels
 from qgen.runtime.cache import cached
-from qgen.runtime.cuda.compilers import Nvrtc
+from qgen.runtime.cuda.compilers import Nvrtc, cuda_compiler
 
 
 @pytest.fixture(autouse=True)
@@ -16,18 +16,18 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_a_later_process_compiles_nothing():
-    binary = Nvrtc().build(kernels.GATHER, "sm_80")
+    binary = cuda_compiler("nvrtc").build(kernels.GATHER, "sm_80")
     program = (
         "import sys; from qgen.codegen.targets.cuda.kernels import GATHER;"
-        "from qgen.runtime.cuda.compilers import Nvrtc;"
-        "Nvrtc.compile = None; sys.stdout.buffer.write(Nvrtc().build(GATHER, 'sm_80'))"
+        "from qgen.runtime.cuda.compilers import Nvrtc, cuda_compiler;"
+        "Nvrtc.compile = None; sys.stdout.buffer.write(cuda_compiler('nvrtc').build(GATHER, 'sm_80'))"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout == binary
 
 
 def test_format_architecture_flags_and_compiler_version_each_change_the_key(folder, monkeypatch):
     monkeypatch.setattr(Nvrtc, "compile", lambda *_: b"code")
-    compiler, first, second = Nvrtc(), qgen.load_format("Q4_0"), qgen.load_format("Q5_0")
+    compiler, first, second = cuda_compiler("nvrtc"), qgen.load_format("Q4_0"), qgen.load_format("Q5_0")
     for fmt, arch in ((first, "sm_80"), (first, "sm_80"), (second, "sm_80"), (first, "sm_86")):
         compiler.build(kernels.dequantize(fmt), arch)
     for name, value in (("flags", ("-G",)), ("version", "99")):

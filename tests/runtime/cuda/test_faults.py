@@ -13,15 +13,14 @@ from support import matrix
 
 import qgen
 from qgen.runtime.cache import cached
-from qgen.runtime.cuda import device as cuda_device
 from qgen.runtime.cuda.driver import check, cuda
 from qgen.runtime.devices import open_device
 
 BUILD = """
 import sys
 from qgen.codegen.targets.cuda.kernels import GATHER
-from qgen.runtime.cuda.compilers import Nvrtc
-sys.stdout.buffer.write(Nvrtc().build(GATHER, "sm_80"))
+from qgen.runtime.cuda.compilers import cuda_compiler
+sys.stdout.buffer.write(cuda_compiler("nvrtc").build(GATHER, "sm_80"))
 """
 KILLED_WHILE_WRITING = """
 import os, pathlib
@@ -67,13 +66,6 @@ def test_a_full_or_read_only_cache_still_serves_what_it_has(folder, monkeypatch,
         assert cached(["new"], lambda: b"new") == b"new"
     assert cached(["old"], refuse) == b"old"
     assert len(list(folder.iterdir())) == 1
-
-
-def test_a_driver_that_is_too_old(monkeypatch):
-    monkeypatch.setattr(cuda, "cuInit", lambda _: (0,))
-    monkeypatch.setattr(cuda, "cuDriverGetVersion", lambda: (0, 12040))
-    with pytest.raises(qgen.Error, match=r"driver is for CUDA 12\.4, and qgen needs CUDA 13"):
-        cuda_device.open_cuda(0, None)
 
 
 @pytest.mark.gpu
