@@ -15,6 +15,14 @@ from qgen.gguf.file import read_gguf
 from qgen.runtime.files import replacing
 
 LETTERS = [chr(n) for n in (*range(33, 127), *range(161, 173), *range(174, 324))]  # GPT-2's spelling of bytes
+VOCABULARY = {  # by the names of the writer's methods, without "add_"
+    "tokenizer_model": "gpt2",
+    "tokenizer_pre": "gpt-2",
+    "token_list": ["<a>", "<s>", "</s>", *LETTERS, "th", "in", *(f"<{n}>" for n in range(39))],
+    "token_merges": ["t h", "i n"],
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
 
 
 def write_model(path, tensors, arch="test", describe=lambda writer: None, **options):
@@ -45,11 +53,11 @@ def write_keys(path, keys, tensors=None, arch="llama"):
     return write_model(path, tensors or {}, keys.get("general.architecture", arch), describe)
 
 
-def changed_model(path, keys=None, edit=lambda tensors: None):
+def changed_model(path, keys=None, edit=lambda tensors: None, folder=None):
     """A copy of an unquantized model with other metadata, whose dict of tensors `edit` has changed."""
     model = read_gguf(path)
-    edit(tensors := {name: tensor.dequantize() for name, tensor in model.items()})
-    return write_keys(path.with_name("changed.gguf"), model.metadata | (keys or {}), tensors)
+    edit(tensors := {name: tensor.unscaled.dequantize() for name, tensor in model.items()})
+    return write_keys((folder or path.parent) / "changed.gguf", model.metadata | (keys or {}), tensors)
 
 
 def fuse_attention(tensors):
@@ -64,6 +72,17 @@ def llama_cpp(program, *arguments):
     done = subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stderr[-2000:]
     return done.stdout + done.stderr
+
+
+def assert_agrees_with_llama_cpp(path, folder):
+    from qgen.torch import load_model, load_tokenizer
+
+    text = "the first thing in this list is not a number"
+    options = ["--save-logits", "--logits-output-dir", folder, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1]
+    llama_cpp("llama-debug", "-m", path, "-p", text, *options)
+    expected = np.fromfile(folder / f"llamacpp-{path.stem}.bin", np.float32)
+    ids = load_tokenizer(path)(text, return_tensors="pt").input_ids
+    assert np.abs(load_model(path, "cpu")(ids).logits[0, -1].detach().numpy() - expected).max() < 5e-3
 
 
 def llama_cpp_source():
@@ -98,7 +117,7 @@ def english(characters):
     return " ".join(text.split())[:characters]
 
 
-_PARTICULARS = {  # so that all that is particular to a family shows within a few tokens
+PARTICULARS = {  # so that all that is particular to a family shows within a few tokens
     "mixtral": {"num_local_experts": 4, "head_dim": 64},
     "smollm3": {"num_hidden_layers": 5, "pad_token_id": None, "head_dim": 64},
     "granite": {
@@ -125,7 +144,7 @@ def tiny_model(path, arch, **changes):
     if "moe" in arch:
         settings |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
         settings |= {"norm_topk_prob": True} if arch == "qwen3_moe" else {"shared_expert_intermediate_size": 288}
-    settings |= _PARTICULARS.get(arch, {})
+    settings |= PARTICULARS.get(arch, {})
     config = transformers.AutoConfig.for_model(arch, **settings | changes)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for parameter in model.parameters():
@@ -189,7 +208,6 @@ def _describe(writer, config):
     if rope and "llama_4_scaling_beta" in rope:
         writer.add_attn_temperature_scale(rope["llama_4_scaling_beta"])
         writer.add_rope_scaling_yarn_log_mul(rope["mscale_all_dim"])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(["<a>", "<s>", "</s>", *LETTERS, "th", "in", *(f"<{n}>" for n in range(39))])
-    writer.add_token_merges(["t h", "i n"])
+    for method, value in VOCABULARY.items():
+        if not method.endswith("_id"):
+            getattr(writer, f"add_{method}")(value)

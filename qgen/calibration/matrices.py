@@ -11,10 +11,14 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from qgen.models.architectures import Architecture
-from qgen.torch.mixtures import activation_of, holds_experts
+from qgen.torch.mixtures import EXPERT_PARTS, activation_of, bias_of, holds_experts, parameter_of, stack_of
 
-EXPERT_PARTS = "gate_proj", "up_proj", "down_proj"
-_RESIDUALS = {"attn_output": "attn_norm", "ffn_down": "ffn_norm"}
+# For each role that ends a block: the norm before that block, and the one that some families have after it.
+_BLOCK_ENDS = {
+    "attn_output": ("attn_norm", "post_attention_norm"),
+    "ssm_out": ("attn_norm", "post_attention_norm"),
+    "ffn_down": ("ffn_norm", "post_ffw_norm"),
+}
 
 
 class Matrix(NamedTuple):
@@ -23,7 +27,7 @@ class Matrix(NamedTuple):
 
     @property
     def parameter_name(self) -> str:
-        return "gate_up_proj" if self.part in EXPERT_PARTS[:2] else self.part
+        return parameter_of(self.part) if self.part in EXPERT_PARTS else self.part
 
     @property
     def parameter(self) -> Tensor:
@@ -35,15 +39,22 @@ class Matrix(NamedTuple):
         return self.within(self.parameter.detach())
 
     @property
+    def bias(self) -> Tensor | None:
+        if self.part in EXPERT_PARTS:
+            return bias_of(self.module, self.part)
+        bias: Tensor | None = getattr(self.module, "bias", None)
+        return None if bias is None else bias.detach()
+
+    @property
     def multiplies_tokens(self) -> bool:
         """False for an embedding, a norm or a router."""
         return isinstance(self.module, nn.Linear | Conv1D) or self.part in EXPERT_PARTS
 
     def within(self, values: Tensor) -> Tensor:
         """The view [..., rows, columns] of this matrix in a tensor that is laid out like its parameter."""
-        if isinstance(self.module, Conv1D) or getattr(self.module, "is_transposed", False):
-            values = values.mT
-        return values.chunk(2, dim=-2)[EXPERT_PARTS.index(self.part)] if self.part in EXPERT_PARTS[:2] else values
+        if self.part in EXPERT_PARTS:
+            return stack_of(self.module, self.part, values)
+        return values.mT if isinstance(self.module, Conv1D) else values
 
 
 def matrix_at(model: nn.Module, path: str) -> Matrix:
@@ -64,8 +75,9 @@ def residuals_of(layers: Iterable[nn.Module], architecture: Architecture) -> dic
     """From each matrix whose output is added to the residual stream, to the norm that has read that stream before."""
     if architecture.scales_residuals:  # its matrices would make up for the stream's error at the wrong scale
         return {}
+    roles = architecture.layer_parts
     paths = [
-        (architecture.layer_parts.get(writer), architecture.layer_parts[norm]) for writer, norm in _RESIDUALS.items()
+        (roles.get(writer), roles[before]) for writer, (before, after) in _BLOCK_ENDS.items() if after not in roles
     ]
     parts = [dict(layer.named_modules()) for layer in layers]
     return {own[writer]: own[norm] for own in parts for writer, norm in paths if writer in own and norm in own}

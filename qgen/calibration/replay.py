@@ -124,7 +124,7 @@ def _is_chain(model: nn.Module, layers: list[nn.Module], batch: Batch) -> bool:
         for _ in layers:
             stepwise.finish_link()
         results = [tensors_in(replay.output(0)) for replay in (whole, stepwise)]
-    except (RuntimeError, ValueError, TypeError, IndexError):  # a later layer's output did not fit an earlier's place
+    except (RuntimeError, ValueError, TypeError, LookupError):  # a layer needed more than the last one's output
         return False
     first_outputs = [tensors[0] for tensors in results if tensors]
     return len(first_outputs) == 2 and torch.equal(*first_outputs)

@@ -17,6 +17,8 @@ from qgen.calibration.moments import Sums
 from qgen.calibration.replay import Replay
 from qgen.codegen.errors import Error
 from qgen.convert.budget import Sensitivity
+from qgen.convert.mixes import weight_matrices
+from qgen.models.tensors import Stored
 from qgen.runtime.verify.checks import spread
 
 _CHUNKS = 4
@@ -45,7 +47,17 @@ def survey(hollow: HollowModel, chunks: Tensor, advance: Callable[[int], None]) 
             replay.finished -= 1
             backward.through(link, states.pop())
             advance(1)
-    return Survey(backward.sensitivities, backward.as_input())
+    return Survey(_with_idle_tensors(hollow, backward.sensitivities), backward.as_input())
+
+
+def _with_idle_tensors(hollow: HollowModel, measured: dict[str, Sensitivity]) -> dict[str, Sensitivity]:
+    """Some tensors take no part, such as those of a layer that guesses later tokens. Their rows count as usual ones."""
+    usual = np.median([sensitivity.rows.mean() for sensitivity in measured.values()])
+    idle = [tensor for tensor in weight_matrices(hollow.file, least=1) if tensor.name not in measured]
+    return measured | {
+        tensor.name: Sensitivity(np.full(tensor.shape[:-1], usual), np.ones((*tensor.shape[:-2], tensor.shape[-1])))
+        for tensor in idle
+    }
 
 
 class _Backward:
@@ -59,9 +71,8 @@ class _Backward:
     def through(self, link: nn.Module | None, states: list[Tensor]) -> None:
         hollow, replay = self.hollow, self.replay
         members = set((hollow.output if link is None else link).modules())
-        matrices = {
-            path: matrix_at(hollow.model, path) for path, stored in hollow.stored.items() if len(stored.shape) > 1
-        }
+        paths = [*hollow.split, *(path for path, stored in hollow.stored.items() if len(stored.shape) > 1)]
+        matrices = {path: matrix_at(hollow.model, path) for path in paths}
         matrices = {path: matrix for path, matrix in matrices.items() if matrix.module in members}
         with hollow.loaded(link):
             parameters = [matrix.parameter.requires_grad_() for matrix in matrices.values()]
@@ -85,7 +96,15 @@ class _Backward:
         return logs.gather(1, torch.multinomial(chances, 1, generator=self._random)).sum()
 
     def _add(self, path: str, gradient: Tensor) -> None:
-        stored = self.hollow.stored[path]
+        if split := self.hollow.split.get(path):
+            heads, _, key_size = split.for_keys.shape
+            by_head = torch.unflatten(gradient, 0, (heads, -1))
+            self._add_stored(split.for_keys, by_head[:, :key_size].mT)
+            self._add_stored(split.for_values, by_head[:, key_size:])
+        else:
+            self._add_stored(self.hollow.stored[path], gradient)
+
+    def _add_stored(self, stored: Stored, gradient: Tensor) -> None:
         shape = stored.tensor.shape if len(stored.tensor.shape) > 1 else stored.shape
         empty = Sensitivity(np.zeros(shape[:-1]), np.zeros((*shape[:-2], shape[-1])))
         total = self.sensitivities.setdefault(stored.tensor.name, empty)
@@ -97,5 +116,5 @@ class _Backward:
         """An error e in a token's row costs (e g)^2 where the token is read, and doubt * (e x)^2 where it is likely."""
         gradients = torch.cat([gradient[0] for gradient in self._gradients.values()])
         sums = Sums(gradients[:0])
-        sums.add(gradients)
+        sums.add(self.hollow.embedding_scale * gradients)
         return sums.finish("the embedding", None)[1] / max(self._doubt, 1e-3)

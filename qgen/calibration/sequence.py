@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qgen.calibration.matrices import EXPERT_PARTS, Matrix, matrix_at
+from qgen.calibration.matrices import Matrix, matrix_at
 from qgen.calibration.moments import Sums
 from qgen.calibration.replay import Batch, Call, Replay
 from qgen.calibration.rounding import Rounder, decode_into, measured
 from qgen.codegen.format import Format
 from qgen.convert.slabs import Converted
-from qgen.torch.mixtures import holds_experts
+from qgen.torch.mixtures import EXPERT_PARTS, holds_experts, inner_values
 
 _MOST_PASSES = 8  # for one link; with more sets of inputs than that, a pass gathers several
 
@@ -165,7 +165,7 @@ class _Sequence:
     def _quantize_experts(self, module: Any, original: Tensor, x: Tensor, ids: Tensor, shares: Tensor) -> None:
         """A token counts for an expert by the square of the share that the router gives it, as its error does."""
         paths, results = self.pending.pop(module), dict[str, list[Converted]]()
-        gate, up, down = (Matrix(module, part) for part in EXPERT_PARTS)
+        gate, _, down = (Matrix(module, part) for part in EXPERT_PARTS)
         inner_paths = [paths[part] for part in EXPERT_PARTS[:2] if part in paths]
         overall = torch.linalg.vector_norm(x, dim=0, dtype=torch.float32).square()
 
@@ -176,11 +176,6 @@ class _Sequence:
                 decode_into(self._changeable(path)[expert], self.targets[path].format, result.packed)
                 results.setdefault(path, []).append(result)
 
-        def inner(values: Tensor, stack: Tensor, expert: int) -> Tensor:
-            weights = torch.cat([matrix.within(stack)[expert] for matrix in (gate, up)])
-            result: Tensor = module._apply_gate(values @ weights.float().T)
-            return result
-
         for expert in range(len(down.weights)):
             tokens, slots = torch.where(ids == expert)
             ours, theirs, share = x[tokens].float(), original[tokens].float(), shares[tokens, slots, None].float()
@@ -189,7 +184,8 @@ class _Sequence:
                 quantize(inner_paths, expert, share * ours, share * theirs, overall)
             if down.part in paths:
                 changed = self.quantized.changed.get((module, gate.parameter_name), gate.parameter)
-                ours, theirs = inner(ours, changed, expert), inner(theirs, gate.parameter, expert)
+                ours = inner_values(module, expert, ours, changed)
+                theirs = inner_values(module, expert, theirs, gate.parameter)
                 quantize([paths[down.part]], expert, share * ours, share * theirs, ours.new_ones(ours.shape[1]))
         for path, own in results.items():
             packed, errors, energies = zip(*own, strict=True)

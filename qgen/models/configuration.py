@@ -52,13 +52,15 @@ def _refuse_what_no_architecture_has(file: GgufFile, architecture: Architecture,
     if not 0 < keys.value("block_count", 0) <= len(file):
         raise Error(f"{keys.path} is damaged: its number of layers does not fit its {len(file)} tensors")
     keys.expect("attention.causal", True)
-    keys.expect("nextn_predict_layers", 0)
-    keys.expect("expert_group_count", 0, 1)
+    if not architecture.has_draft_layers:
+        keys.expect("nextn_predict_layers", 0)
+    if "n_group" not in architecture.settings:
+        keys.expect("expert_group_count", 0, 1)
     if (rotated := "prism.hadamard.version") in file.metadata:
         raise Metadata(file).refusal(rotated, "qgen does not load weights that were rotated in this way")
 
 
-def tensor_namer(file: GgufFile, layers: int) -> Callable[[str], str]:
+def tensor_namer(file: GgufFile, model: Any) -> Callable[[str], str]:
     """From the path of a module in transformers to the name of its tensors, without `.weight` or `.bias`."""
-    stems = {path: stem for stem, path in architecture_of(file).parts(layers)}
+    stems = {path: stem for stem, path in architecture_of(file).parts(model)}
     return lambda path: stems.get(path, path)

@@ -1,5 +1,6 @@
 """A transformers model from a GGUF file. It is built without memory, and its layers are then filled or replaced."""
 
+import math
 import os
 from typing import Any
 
@@ -15,17 +16,17 @@ from qgen.gguf.file import GgufFile
 from qgen.models.architectures import EXPERT_ROLES, Architecture, architecture_of
 from qgen.models.configuration import config_of, keys_of
 from qgen.models.hub import open_model
-from qgen.models.positions import rope_gain
-from qgen.models.tensors import Stored, Tensors
+from qgen.models.positions import ROPE_FACTORS, rope_gain
+from qgen.models.tensors import Split, Stored, Tensors
 from qgen.models.vocabulary import Vocabulary
 from qgen.runtime.arrays import type_name
 from qgen.runtime.devices import open_device
 from qgen.runtime.weights import shared_staging
 from qgen.torch.dense_output import DenseOutputLayer
-from qgen.torch.layers import Embedding, Experts, GatedMlp, Linear, OutputLayer
+from qgen.torch.layers import Embedding, Experts, GatedMlp, Linear, OutputLayer, ScaledEmbedding
+from qgen.torch.mixtures import EXPERT_PARTS, fill_experts, stack_of
 from qgen.torch.packed import Packed
-
-_ROPE_FACTORS = "rope_freqs.weight"
+from qgen.torch.rearranged import ShuffledLinear, SplitLinear
 
 
 def load_model(
@@ -45,7 +46,10 @@ def load_model(
 
 
 def build_model(file: GgufFile, device: Any, dtype: Any, *, packed: bool, attention: str | None = None) -> Any:
-    """On the device "meta", the model has its layers, shapes and formats, and no weights are read."""
+    """On the device "meta", the model has its layers, shapes and formats, and no weights are read.
+
+    A model that is not `packed` is for measuring the file's tensors, so its matrices keep the file's order of columns.
+    """
     architecture, vocabulary = architecture_of(file), Vocabulary(file)
     config, device = config_of(file, vocabulary), checked_device(device)
     has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
@@ -86,14 +90,16 @@ def checked_device(name: Any) -> torch.device:
 def rotary_of(file: GgufFile, tensors: Tensors, kind: Any, config: Any) -> Any:
     """The module that gives the angles. Llama 3 stretches its frequencies, and its files hold the factors."""
     rotary = kind(config)
+    if not isinstance(rotary.rope_type, str) or rotary.rope_type == "longrope":  # the configuration has said it all
+        return rotary
     rotary.attention_scaling *= rope_gain(keys_of(file))
-    if _ROPE_FACTORS in tensors:
-        factors = torch.from_numpy(tensors.take(_ROPE_FACTORS, rotary.inv_freq.shape).values().astype(np.float32))
+    if ROPE_FACTORS in tensors:
+        factors = torch.from_numpy(tensors.take(ROPE_FACTORS, rotary.inv_freq.shape).values().astype(np.float32))
         rotary.inv_freq, rotary.original_inv_freq = rotary.inv_freq / factors, rotary.inv_freq / factors
     return rotary
 
 
-def dense_values(stored: Stored, device: torch.device) -> torch.Tensor:
+def dense_values(stored: Stored | Split, device: torch.device) -> torch.Tensor:
     """Plain numbers keep their type, since torch converts them much faster than NumPy, and on the device."""
     values = stored.values()
     if values.dtype == ml_dtypes.bfloat16:
@@ -115,19 +121,23 @@ class _Filler:
     ) -> None:
         self.architecture, self.model, self.config = architecture, model, model.config
         self.device, self.dtype, self.keeps_packed = device, dtype, packed
-        self.file, self.tensors = file, Tensors(file, architecture, model.config)
+        self.file, self.tensors = file, Tensors(file, architecture, model)
 
     def fill(self) -> None:
-        architecture, layer_count = self.architecture, self.config.num_hidden_layers
-        for stem, path in architecture.parts(layer_count):
-            if stem != "output" and not stem.endswith(EXPERT_ROLES):
+        architecture = self.architecture
+        parts, values = list(architecture.parts(self.model)), list(architecture.values(self.model))
+        for stem, path in parts:
+            if stem.endswith(EXPERT_ROLES[0]):
+                self._fill_experts(stem.rpartition(".")[0], path.rpartition(".")[0])
+            elif stem != "output" and not stem.endswith(EXPERT_ROLES):
                 self._fill_part(stem, path)
         self._fill_output(architecture.outer_parts["output"])
-        for layer in range(layer_count):
-            if architecture.experts:
-                self._fill_experts(f"blk.{layer}", f"{architecture.layers}.{layer}.{architecture.experts}")
-            for path in architecture.gated_mlps:
-                self._fuse_mlp(f"{architecture.layers}.{layer}.{path}")
+        for name, path in values:
+            self._fill_value(name, path)
+        blocks = {path.removesuffix(".up_proj") for _, path in parts}
+        for layer in range(self.config.num_hidden_layers):
+            for path in blocks & {f"{architecture.layers}.{layer}.{block}" for block in architecture.gated_mlps}:
+                self._fuse_mlp(path)
         if architecture.rotary:
             self._fill_rotary(architecture.rotary)
         if unused := self.tensors.unused:
@@ -138,22 +148,49 @@ class _Filler:
         if isinstance(module, nn.Linear | Conv1D):
             self.model.set_submodule(path, self._linear(stem, module))
             return
+        is_embedding = isinstance(module, nn.Embedding)
+        is_scaled = is_embedding and self.architecture.scales_embedding
         for kind, parameter in list(module.named_parameters(recurse=False)):
             stored = self.tensors.take(f"{stem}.{kind}", parameter.shape)
-            if isinstance(module, nn.Embedding) and self._stays_packed(stored):
-                self.model.set_submodule(path, Embedding(self._packed(stored)))
+            if not is_embedding or not self._stays_packed(stored):
+                setattr(module, kind, nn.Parameter(self._dense(stored, parameter.dtype)))
+            elif is_scaled:
+                packed = self._packed(stored)
+                self.model.set_submodule(path, ScaledEmbedding(packed, module.scalar_embed_scale, type(module)))
             else:
-                setattr(module, kind, nn.Parameter(self._dense(stored)))
+                self.model.set_submodule(path, Embedding(self._packed(stored)))
+        if is_scaled:
+            module.embed_scale = torch.tensor(module.scalar_embed_scale, device=self.device)
+
+    def _fill_value(self, name: str, path: str) -> None:
+        owner, _, attribute = path.rpartition(".")
+        empty = getattr(module := self.model.get_submodule(owner), attribute)
+        values = self._dense(self.tensors.value(name, empty.shape), empty.dtype).reshape(empty.shape)
+        setattr(module, attribute, nn.Parameter(values) if isinstance(empty, nn.Parameter) else values)
 
     def _linear(self, stem: str, module: Any) -> Any:
         """A linear layer has a bias if the file has one. GPT-2's Conv1D needs one, and has its weights transposed."""
         is_conv = isinstance(module, Conv1D)
         rows, columns = reversed(module.weight.shape) if is_conv else module.weight.shape
-        weight, bias = self.tensors.take(f"{stem}.weight", (rows, columns)), self._bias(stem, rows, required=is_conv)
+        weight = self.tensors.weights(stem, (rows, columns))
+        if isinstance(weight, Split):
+            return self._split_linear(weight, module)
+        bias = self._bias(stem, rows, required=is_conv)
+        if self._stays_packed(weight) and weight.columns is not None:
+            return ShuffledLinear(self._packed(weight), torch.from_numpy(weight.columns), bias)
         if self._stays_packed(weight):
             return Linear(self._packed(weight), bias, stands_for_conv1d=is_conv)
+        if weight.columns is not None and not self.keeps_packed:
+            inputs, weight = torch.from_numpy(weight.columns.argsort()), weight._replace(columns=None)
+            module.register_forward_pre_hook(lambda _, arguments: arguments[0][..., inputs])
         values = self._dense(weight)
         module.weight, module.bias = nn.Parameter(values.t().contiguous() if is_conv else values), bias
+        return module
+
+    def _split_linear(self, split: Split, module: Any) -> Any:
+        if all(map(self._stays_packed, split)):
+            return SplitLinear(*(self._packed(stack, as_one_matrix=True) for stack in split))
+        module.weight = nn.Parameter(self._dense(split))
         return module
 
     def _bias(self, stem: str, rows: int, required: bool = False) -> nn.Parameter | None:
@@ -174,23 +211,25 @@ class _Filler:
 
     def _fill_experts(self, block: str, path: str) -> None:
         module = self.model.get_submodule(path)
-        experts, width, inner = module.down_proj.shape
-        names = [f"{block}.{role}.weight" for role in EXPERT_ROLES]
-        shapes = [(experts, inner, width), (experts, inner, width), (experts, width, inner)]
-        stored = list(map(self.tensors.take, names, shapes))
+        stems, activation = [f"{block}.{role}" for role in EXPERT_ROLES], self.architecture.activation
+        shapes = {stem: tuple(stack_of(module, part).shape) for stem, part in zip(stems, EXPERT_PARTS, strict=True)}
+        stored = [self.tensors.take(f"{stem}.weight", shapes[stem]) for stem in stems]
+        biased = stems if module.has_bias else []
+        biases = [self._dense(self.tensors.take(f"{stem}.bias", shapes[stem][:2])) for stem in biased]
         if all(map(self._stays_packed, stored)):
             gate, up, down = map(self._packed, stored)
-            self.model.set_submodule(path, Experts(gate, up, down, self.config.hidden_act))
+            experts = Experts(gate, up, down, activation, biases, is_interleaved=not module.is_concatenated)
+            self.model.set_submodule(path, experts)
         elif any(map(self._stays_packed, stored)):
-            raise Error(f"{', '.join(names)} must all be quantized, or none")
+            raise Error(f"{', '.join(f'{stem}.weight' for stem in stems)} must all be quantized, or none")
         else:
-            *halves, last = map(self._dense, stored)
-            module.gate_up_proj, module.down_proj = nn.Parameter(torch.cat(halves, dim=1)), nn.Parameter(last)
+            fill_experts(module, list(map(self._dense, stored)), biases)
 
     def _fuse_mlp(self, path: str) -> None:
         mlp = self.model.get_submodule(path)
         if isinstance(mlp.up_proj, Linear):
-            self.model.set_submodule(path, GatedMlp(mlp.gate_proj, mlp.up_proj, mlp.down_proj, self.config.hidden_act))
+            fused = GatedMlp(mlp.gate_proj, mlp.up_proj, mlp.down_proj, self.architecture.activation)
+            self.model.set_submodule(path, fused)
 
     def _fill_rotary(self, path: str) -> None:
         rotary = rotary_of(self.file, self.tensors, type(self.model.get_submodule(path)), self.config)
@@ -199,16 +238,18 @@ class _Filler:
     def _stays_packed(self, stored: Stored) -> bool:
         return self.keeps_packed and stored.format is not None
 
-    def _packed(self, stored: Stored) -> Packed:
+    def _packed(self, stored: Stored, as_one_matrix: bool = False) -> Packed:
         assert stored.format
+        shape = (math.prod(stored.shape[:-1]), stored.shape[-1]) if as_one_matrix else stored.shape
         if self.device.type != "meta":
-            return Packed(stored.format, stored.packed(), self.device, self.dtype)
-        one_row = torch.zeros(1, stored.format.row_bytes(stored.shape[-1]), dtype=torch.uint8)
+            return Packed(stored.format, stored.packed().reshape(*shape[:-1], -1), self.device, self.dtype)
+        one_row = torch.zeros(1, stored.format.row_bytes(shape[-1]), dtype=torch.uint8)
         packed = Packed(stored.format, one_row, dtype=self.dtype)
-        packed.shape = stored.shape  # the move makes its data anew, in this shape
+        packed.shape = shape  # the move makes its data anew, in this shape
         return packed.to(self.device)
 
-    def _dense(self, stored: Stored) -> torch.Tensor:
+    def _dense(self, stored: Stored | Split, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The `dtype` is the model's, but for some routers, which transformers keeps in float32."""
         if self.device.type == "meta":
-            return torch.empty(stored.shape, dtype=self.dtype, device=self.device)
-        return dense_values(stored, self.device).to(self.dtype)
+            return torch.empty(stored.shape, dtype=dtype or self.dtype, device=self.device)
+        return dense_values(stored, self.device).to(dtype or self.dtype)

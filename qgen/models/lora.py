@@ -14,6 +14,7 @@ from qgen.gguf.file import GgufFile, read_gguf
 from qgen.models.architectures import BY_MODEL_TYPE, EXPERT_ROLES
 from qgen.models.metadata import Metadata
 from qgen.torch.layers import Experts, LowRank
+from qgen.torch.mixtures import EXPERT_PARTS, parameter_of, stack_of
 
 _ACTIVATED = "it is an activated LoRA, which acts on a part of the text only"
 
@@ -88,7 +89,7 @@ class _GgufAdapter:
 
     def __init__(self, model: Any, file: GgufFile) -> None:
         self._model, self._file, self._family = model, file, BY_MODEL_TYPE[model.config.model_type]
-        self._paths = dict(self._family.parts(model.config.num_hidden_layers))
+        self._paths = dict(self._family.parts(model))
         self._alpha = Metadata(file).value(Keys.Adapter.LORA_ALPHA, 0.0)
 
     def add(self) -> None:
@@ -100,7 +101,8 @@ class _GgufAdapter:
                 raise self._misfit(f"the model has no place for its {name}")
             if name in self._file:
                 weight = self._model.get_submodule(self._paths[stem]).weight
-                weight.data = self._values(name, tuple(weight.shape)).to(weight.dtype)
+                is_less_one = self._family.role(name) in self._family.gains_less_one
+                weight.data = (self._values(name, tuple(weight.shape), torch.float32) - int(is_less_one)).to(weight)
             elif stem.endswith(EXPERT_ROLES):
                 self._adapt_experts(name, self._paths[stem])
             else:
@@ -110,12 +112,15 @@ class _GgufAdapter:
         layer = self._model.get_submodule(path)
         rows, columns = reversed(layer.weight.shape) if isinstance(layer, Conv1D) else layer.weight.shape
         if isinstance(layer, nn.Embedding):
-            b = self._scaled_b(name, (columns,))
+            b = self._scaled_b(name, (columns,)) * (layer.embed_scale if self._family.scales_embedding else 1)
             self._model.set_submodule(path, LoraLayer(layer, self._values(f"{name}.lora_a", (rows, b.shape[1])), b))
             return
         a, b = self._factors(name, (rows, columns))
-        if name.split(".")[-2] in self._family.interleaved:  # b's rows are in the order of the file's weights
-            b = b.reshape(-1, self._model.config.head_dim // 2, 2, len(a)).transpose(1, 2).reshape(b.shape)
+        role, config = self._family.role(name), self._model.config
+        if order := self._family.row_orders.get(role):  # the factors are in the order of the file's weights
+            b = b[order(config, rows)]
+        if order := self._family.column_orders.get(role):
+            a = a[:, order(config, columns)]
         if isinstance(layer, nn.Linear | Conv1D):
             self._model.set_submodule(path, LoraLayer(layer, a, b))
         else:  # a router, which returns more than its product
@@ -124,16 +129,18 @@ class _GgufAdapter:
     def _adapt_experts(self, name: str, path: str) -> None:
         path, _, part = path.rpartition(".")
         experts = self._model.get_submodule(path)
-        count, width, inner = experts.down_proj.shape
-        target = "down_proj" if part == "down_proj" else "gate_up_proj"
-        a, b = self._factors(name, (count, width, inner) if part == "down_proj" else (count, inner, width))
-        if part != "down_proj":  # the other half of the rows gets nothing
-            b = nn.functional.pad(b, (0, 0, 0, inner) if part == "gate_proj" else (0, 0, inner, 0))
         if not isinstance(experts, Experts):
-            getattr(experts, target).data += b @ a
+            a, b = self._factors(name, tuple((stack := stack_of(experts, part)).shape))
+            stack += b @ a
             return
-        adapted = LoraExperts(experts.gate, experts.up, experts.down, experts.activation)
-        adapted.updates = (*experts.updates, LowRank(target, a.flatten(0, 1), b.permute(1, 2, 0).flatten(1), scaling=1))
+        a, b = self._factors(name, (experts.down if part == "down_proj" else experts.up).shape)
+        if part != "down_proj":  # the other half of the rows gets nothing
+            halves = [b if half == part else torch.zeros_like(b) for half in EXPERT_PARTS[:2]]
+            b = torch.stack(halves, dim=2 if experts.is_interleaved else 1).flatten(1, 2)
+        stacks = experts.gate, experts.up, experts.down
+        adapted = LoraExperts(*stacks, experts.activation, experts.biases, is_interleaved=experts.is_interleaved)
+        update = LowRank(parameter_of(part), a.flatten(0, 1), b.permute(1, 2, 0).flatten(1), scaling=1)
+        adapted.updates = (*experts.updates, update)
         self._model.set_submodule(path, adapted)
 
     def _factors(self, name: str, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -146,10 +153,10 @@ class _GgufAdapter:
         rank = max(1, self._file[f"{name}.lora_b"].shape[-1])
         return self._values(f"{name}.lora_b", (*rows, rank)) * (self._alpha / rank or 1)
 
-    def _values(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _values(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
         if (tensor := self._file[name]).shape != shape:
             raise self._misfit(f"its {name} has the shape {list(tensor.shape)}, not {list(shape)}")
-        return torch.from_numpy(tensor.dequantize()).to(self._model.device, self._model.dtype)
+        return torch.from_numpy(tensor.dequantize()).to(self._model.device, dtype or self._model.dtype)
 
     def _misfit(self, cause: str) -> Error:
         return Error(f"cannot use {self._file.paths[0]} with this model: {cause}")

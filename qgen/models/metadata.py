@@ -4,6 +4,7 @@ import math
 from typing import Any, TypeVar
 
 from qgen.codegen.errors import Error
+from qgen.codegen.language.expressions import Array
 from qgen.gguf.file import GgufFile
 
 T = TypeVar("T", bool, int, float, str)
@@ -15,7 +16,7 @@ class Metadata:
     """The keys of a file that start with `prefix`. Methods take the rest of a key."""
 
     def __init__(self, file: GgufFile, prefix: str = "") -> None:
-        self.path, self._values, self._prefix = file.paths[0], file.metadata, prefix
+        self.file, self.path, self._values, self._prefix = file, file.paths[0], file.metadata, prefix
 
     def __contains__(self, key: str) -> bool:
         return self._prefix + key in self._values
@@ -40,6 +41,24 @@ class Metadata:
         values = self._values.get(self._prefix + key, [])
         if not isinstance(values, list) or not set(map(type, values)) <= ({int, float} if kind is float else {kind}):
             raise self.refusal(key, f"it must be a list, and each item {_TYPE_NAMES[kind]}")
+        return values
+
+    def is_list(self, key: str) -> bool:
+        return isinstance(self._values.get(self._prefix + key), list)
+
+    def for_each_layer(self, key: str, layers: int) -> list[int]:
+        """The integers or flags of the first layers. A single positive integer stands for all."""
+        if not self.is_list(key):
+            return [self.size(key)] * layers
+        values: list[int] = self._values[self._prefix + key]
+        if len(values) < layers or not set(map(type, values)) <= {int, bool}:
+            raise self.refusal(key, f"it must have an integer or a flag for each of the {layers} layers")
+        return values[:layers]
+
+    def tensor(self, name: str, count: int) -> Array:
+        """Some settings are stored as a tensor of positive numbers. Its name has no prefix."""
+        if self.file[name].shape != (count,) or not ((values := self.file[name].dequantize()) > 0).all():
+            raise Error(f"{self.path} is damaged: its {name} must be {count} positive numbers")
         return values
 
     def size(self, key: str, default: int | None = None) -> int:

@@ -15,7 +15,8 @@ from qgen.gguf.file import GgufFile
 from qgen.models.architectures import architecture_of
 from qgen.models.configuration import tensor_namer
 from qgen.models.loading import build_model
-from qgen.models.tensors import Tensors
+from qgen.models.tensors import Split, Tensors
+from qgen.torch.mixtures import EXPERT_PARTS, holds_experts, inner_values, stack_of
 
 
 class Score(NamedTuple):
@@ -57,25 +58,24 @@ class Evaluation:
 def importance_sums(model: Any, file: GgufFile, chunks: Tensor) -> dict[str, tuple[Array, Array]]:
     """What `write_imatrix` takes: the summed squares of each tensor's inputs, and their number."""
     sums: dict[str, tuple[Array, Array]] = {}
-    stem_of = tensor_namer(file, model.config.num_hidden_layers)
-    stored = Tensors(file, architecture_of(file), model.config)
+    stem_of = tensor_namer(file, model)
+    stored = Tensors(file, architecture_of(file), model)
 
     def add(name: str, shape: tuple[int, ...], inputs: list[Tensor]) -> None:
         """One input for each matrix of the tensor. Layers that the file fuses add to the same sums."""
         squares = torch.stack([x.reshape(-1, x.shape[-1]).double().square().sum(dim=0) for x in inputs]).cpu().numpy()
         counts = torch.tensor([math.prod(x.shape[:-1]) for x in inputs]).numpy()
-        tensor = stored.take(f"{stem_of(name)}.weight", shape).tensor.name
-        before = sums.get(tensor, (0, 0))
-        sums[tensor] = before[0] + squares, before[1] + counts
+        if isinstance(weights := stored.weights(stem_of(name), shape), Split):
+            return  # llama.cpp multiplies its two tensors by other inputs than transformers does
+        before = sums.get(weights.tensor.name, (0, 0))
+        sums[weights.tensor.name] = before[0] + squares, before[1] + counts
 
     def add_experts(name: str, module: Any, arguments: tuple[Tensor, ...]) -> None:
         hidden, ids, *_ = arguments
         inputs = [hidden[(ids == expert).any(dim=-1)] for expert in range(module.num_experts)]
-        halves = [(x @ weights.T).chunk(2, dim=-1) for x, weights in zip(inputs, module.gate_up_proj, strict=True)]
-        experts, width, inner = module.down_proj.shape
-        add(f"{name}.gate_proj", (experts, inner, width), inputs)
-        add(f"{name}.up_proj", (experts, inner, width), inputs)
-        add(f"{name}.down_proj", (experts, width, inner), [module.act_fn(gate) * up for gate, up in halves])
+        inner = [inner_values(module, expert, x, module.gate_up_proj) for expert, x in enumerate(inputs)]
+        for part, own in zip(EXPERT_PARTS, (inputs, inputs, inner), strict=True):
+            add(f"{name}.{part}", tuple(stack_of(module, part).shape), own)
 
     def add_linear(name: str, module: Any, arguments: tuple[Tensor, ...]) -> None:
         weights = module.weight.T if isinstance(module, Conv1D) else module.weight
@@ -84,7 +84,7 @@ def importance_sums(model: Any, file: GgufFile, chunks: Tensor) -> dict[str, tup
     with ExitStack() as hooks, torch.no_grad():
         for name, module in model.named_modules():
             is_linear = isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings()
-            if is_linear or hasattr(module, "gate_up_proj"):
+            if is_linear or holds_experts(module):
                 hook = partial(add_linear if is_linear else add_experts, name)
                 hooks.enter_context(module.register_forward_pre_hook(hook))
         for chunk in chunks:

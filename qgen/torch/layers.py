@@ -1,5 +1,6 @@
 """Layers on packed weights."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,9 +42,12 @@ class Linear(nn.Linear):
     def weight(self) -> Tensor:  # type: ignore[override]
         return StandIn(self.packed)
 
+    def dense_weights(self) -> Tensor:
+        return self.packed.dequantize()
+
     def dense(self) -> nn.Module:
         """The layer that this one stands for, with the decoded weights, frozen, and the same bias."""
-        weights, rows, columns = self.packed.dequantize(), self.out_features, self.in_features
+        weights, rows, columns = self.dense_weights(), self.out_features, self.in_features
         with torch.device("meta"):
             layer: nn.Module = Conv1D(rows, columns) if self.stands_for_conv1d else nn.Linear(columns, rows)
         layer.weight = nn.Parameter(weights.T.contiguous() if self.stands_for_conv1d else weights, requires_grad=False)
@@ -95,6 +99,25 @@ class Embedding(nn.Embedding):
         return ops.look_up(input, *self.packed.operands(), self.packed.like.dtype)
 
 
+class ScaledEmbedding(Embedding):
+    """Stands for a `dense_class` of transformers, whose rows are multiplied by `embed_scale`. PEFT reads that name."""
+
+    def __init__(self, packed: Packed, embed_scale: float, dense_class: type[nn.Module]) -> None:
+        super().__init__(packed)
+        self.embed_scale, self.dense_class = embed_scale, dense_class
+
+    def dense(self) -> nn.Module:
+        with torch.device("meta"):
+            layer: Any = self.dense_class(self.num_embeddings, self.embedding_dim, None, self.embed_scale)
+        layer.weight = nn.Parameter(self.packed.dequantize(), requires_grad=False)
+        layer.embed_scale = torch.tensor(self.embed_scale, device=layer.weight.device)
+        trained: nn.Module = layer.train(self.training)
+        return trained
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input) * self.embed_scale
+
+
 def _fused(x: Tensor, weights: Packed, gate: Packed | None = None, **options: Any) -> Tensor:
     data, format, shape = weights.operands()
     gate_data, gate_format, _ = gate.operands() if gate else (None, None, None)
@@ -117,19 +140,47 @@ class LowRank(NamedTuple):
         return (self.scaling * narrow.flatten(-2) @ self.b.T).to(x.dtype)
 
 
+_BIASES = "gate_bias", "up_bias", "down_bias"
+
+
 class Experts(nn.Module):
-    """A mixture of gated feed-forward experts, called as transformers calls its own."""
+    """A mixture of gated feed-forward experts, called as transformers calls its own.
+
+    `biases` are those of gate, up and down, each [experts, rows]. With `is_interleaved`, the dense experts that these
+    stand for have the rows of gate and up in turns, and so have their adapters.
+    """
 
     updates: tuple[LowRank, ...] = ()  # the adapters that act on this call
+    is_interleaved = False
 
-    def __init__(self, gate: Packed, up: Packed, down: Packed, activation: str = "silu") -> None:
+    def __init__(
+        self,
+        gate: Packed,
+        up: Packed,
+        down: Packed,
+        activation: str = "silu",
+        biases: Sequence[Tensor] = (),
+        *,
+        is_interleaved: bool = False,
+    ) -> None:
         super().__init__()
         self.gate, self.up, self.down = (_checked(packed, 3) for packed in (gate, up, down))
         if gate.shape != up.shape or down.shape[::2] != up.shape[:2]:
             raise Error(f"gate, up and down do not fit together: {gate.shape}, {up.shape}, {down.shape}")
         if activation not in ACTIVATIONS:
             raise Error(f"unknown activation {activation!r}; there are {', '.join(ACTIVATIONS)}")
-        self.num_experts, self.activation = up.shape[0], activation
+        shapes = [packed.shape[:2] for packed in (gate, up, down)]
+        if biases and [tuple(bias.shape) for bias in biases] != shapes:
+            raise Error(f"the biases of gate, up and down must have the shapes {shapes}")
+        self.num_experts, self.activation, self.is_interleaved = up.shape[0], activation, is_interleaved
+        for name, bias in zip(_BIASES, biases, strict=False):
+            is_parameter = isinstance(bias, nn.Parameter)
+            setattr(self, name, bias if is_parameter else nn.Parameter(bias.to(up.like.device).contiguous()))
+
+    @property
+    def biases(self) -> list[Any]:
+        """All three, or none."""
+        return [self._parameters[name] for name in _BIASES if name in self._parameters]
 
     @property
     def gate_up_proj(self) -> Tensor:
@@ -143,16 +194,21 @@ class Experts(nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[tokens, columns], and the ids and weights [tokens, k] of each token's experts."""
         x, ids = hidden_states.unsqueeze(-2), top_k_index
+        gate_bias, up_bias, down_bias = [in_dtype(bias, x.dtype) for bias in self.biases] or (None, None, None)
         if changes := self._changes("gate_up_proj", x, ids):
-            both = torch.cat([ops.product(x, *w.operands(), None, ids) for w in (self.gate, self.up)], dim=-1)
-            gate, up = sum(changes, both).chunk(2, dim=-1)
-            inner = ACTIVATIONS[self.activation](gate) * up
+            change = torch.stack(changes).sum(dim=0)
+            of_gate, of_up = (change[..., ::2], change[..., 1::2]) if self.is_interleaved else change.chunk(2, dim=-1)
+            gate = ops.product(x, *self.gate.operands(), gate_bias, ids)
+            up = ops.product(x, *self.up.operands(), up_bias, ids)
+            inner = ACTIVATIONS[self.activation](gate + of_gate, up + of_up)
         else:
-            inner = _fused(x, self.up, self.gate, ids=ids, activation=self.activation)
+            biases = {"bias": up_bias, "gate_bias": gate_bias}
+            inner = _fused(x, self.up, self.gate, ids=ids, activation=self.activation, **biases)
         if changes := self._changes("down_proj", inner, ids):
-            y = (sum(changes, _fused(inner, self.down, ids=ids)) * top_k_weights.unsqueeze(-1)).sum(dim=-2)
+            each = sum(changes, _fused(inner, self.down, ids=ids, bias=down_bias))
+            y = (each * top_k_weights.unsqueeze(-1)).sum(dim=-2)
         else:
-            y = _fused(inner, self.down, ids=ids, mix=top_k_weights)
+            y = _fused(inner, self.down, ids=ids, bias=down_bias, mix=top_k_weights)
         return y.to(hidden_states.dtype)
 
     def _changes(self, target: str, x: Tensor, ids: Tensor) -> list[Tensor]:
@@ -172,6 +228,6 @@ class GatedMlp(nn.Module):
             biases = {"bias": up.bias_for(x), "gate_bias": gate.bias_for(x)}
             inner = _fused(x, up.packed, gate.packed, activation=self.activation, **biases)
         else:  # an adapter or a hook must see each layer called
-            inner = ACTIVATIONS[self.activation](gate(x)) * up(x)
+            inner = ACTIVATIONS[self.activation](gate(x), up(x))
         y: Tensor = self.down_proj(inner)
         return y

@@ -8,7 +8,7 @@ from torch import nn
 from qgen.codegen.errors import Error
 from qgen.runtime.problem import round_up
 from qgen.torch.dense_output import DenseOutputLayer
-from qgen.torch.layers import Embedding, Linear
+from qgen.torch.layers import Embedding, Linear, ScaledEmbedding
 from qgen.torch.packed import Packed, packed_in
 from qgen.torch.patching import Method, around
 from qgen.torch.unpacking import dense_layers, swap_layers
@@ -57,5 +57,7 @@ def _in_the_kind_of(old: nn.Module, new: Any, resized: dict[Packed, Packed]) -> 
         kept, added = packed.packed()[: len(new.weight)], new.weight[packed.shape[0] :].detach().float().cpu().numpy()
         rows = np.concatenate([kept, packed.format.quantize(added)])
         resized[packed] = Packed(packed.format, rows, packed.like.device, packed.like.dtype)
+    if isinstance(old, ScaledEmbedding):
+        return ScaledEmbedding(resized[packed], old.embed_scale, old.dense_class).train(old.training)
     layer = type(old)(resized[packed], new.bias) if isinstance(old, Linear) else Embedding(resized[packed])
     return layer.train(old.training)

@@ -1,5 +1,6 @@
 """What a packed layer offers in the place of its dense weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,19 +11,28 @@ from qgen.torch.operators import ops
 from qgen.torch.packed import Packed
 
 
+def all_rows(packed: Packed) -> Tensor:
+    """A matrix, decoded on its own device."""
+    return ops.look_up(torch.arange(packed.shape[0], device=packed.data.device), *packed.operands(), packed.like.dtype)
+
+
 class StandIn(Tensor):
     """A packed layer's `.weight`. Other code asks it for its shape, dtype and device; it holds no values.
 
     PEFT's trainable tokens need two more things, which decode into a new tensor: a list of rows, and `index_copy`.
+    `decode` gives the values of a layer whose packed weights are arranged differently.
     """
 
     packed: Packed
+    decode: Callable[[], Tensor] | None
 
     @staticmethod
-    def __new__(cls, packed: Packed, shape: tuple[int, ...] | None = None) -> "StandIn":
+    def __new__(
+        cls, packed: Packed, shape: tuple[int, ...] | None = None, decode: Callable[[], Tensor] | None = None
+    ) -> "StandIn":
         make: Any = Tensor._make_wrapper_subclass
         stand_in: StandIn = make(cls, shape or packed.shape, dtype=packed.like.dtype, device=packed.data.device)
-        stand_in.packed = packed
+        stand_in.packed, stand_in.decode = packed, decode
         return stand_in
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -47,6 +57,8 @@ class StandIn(Tensor):
         return self._rows(torch.arange(len(self), device=self.device))
 
     def _rows(self, ids: Tensor) -> Tensor:
+        if self.decode:
+            return self.decode()[ids]
         rows: Tensor = ops.embedding(ids, *self.packed.operands(), self.dtype)
         return rows
 

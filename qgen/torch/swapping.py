@@ -21,7 +21,7 @@ from qgen.torch.adapters import decode_stored_copy
 from qgen.torch.dense_output import DenseOutputLayer
 from qgen.torch.hooks import check_hooks_can_move, move_hooks
 from qgen.torch.layers import Experts, Linear, OutputLayer
-from qgen.torch.mixtures import activation_of, holds_experts, is_in_router
+from qgen.torch.mixtures import EXPERT_PARTS, activation_of, bias_of, holds_experts, is_in_router, stack_of
 from qgen.torch.packed import Packed
 
 
@@ -185,17 +185,20 @@ class _Packer:
         if not (activation := activation_of(module)):
             self.notes[f"{type(module).__name__} does not compute what qgen's Experts does, and stays dense"] = None
             return None
-        stacks = module.gate_up_proj, module.down_proj
-        gate_up, down = (stack.mT if module.is_transposed else stack for stack in stacks)
-        inner_format, outer_format = self._format_for(gate_up), self._format_for(down)
+        gate, up, down = (stack_of(module, part) for part in EXPERT_PARTS)
+        inner_format, outer_format = self._format_for(up), self._format_for(down)
         if not inner_format or not outer_format:
             return None
-        given = (self.importance.get(id(stack)) for stack in stacks)
+        given = (self.importance.get(id(stack)) for stack in (module.gate_up_proj, module.down_proj))
         inner, outer = (values[:, None] if values is not None and values.ndim == 2 else values for values in given)
-        halves = zip((f"{name}.gate_proj", f"{name}.up_proj"), gate_up.chunk(2, dim=1), strict=True)
-        gate, up = (self._pack(f"{name}.gate_up_proj", path, inner_format, half, inner) for path, half in halves)
-        last = f"{name}.down_proj"
-        return Experts(gate, up, self._pack(last, last, outer_format, down, outer), activation)
+        return Experts(
+            self._pack(f"{name}.gate_up_proj", f"{name}.gate_proj", inner_format, gate, inner),
+            self._pack(f"{name}.gate_up_proj", f"{name}.up_proj", inner_format, up, inner),
+            self._pack(f"{name}.down_proj", f"{name}.down_proj", outer_format, down, outer),
+            activation,
+            [bias.clone() for part in EXPERT_PARTS if (bias := bias_of(module, part)) is not None],
+            is_interleaved=not module.is_concatenated,
+        )
 
     def _format_for(self, weights: Tensor) -> Format | None:
         columns = weights.shape[-1]

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from qgen.codegen.errors import Error
 from qgen.torch.hooks import move_hooks
 from qgen.torch.layers import Embedding, Experts, Linear
-from qgen.torch.mixtures import holds_experts
+from qgen.torch.mixtures import fill_experts, holds_experts
 from qgen.torch.packed import Packed
 
 PackedLayer = Linear | Embedding | Experts
@@ -79,9 +79,8 @@ def _empty_experts(model: nn.Module) -> dict[nn.Module, nn.Module]:
 def _dense_experts(experts: Experts, shell: Any) -> Any:
     if shell is None:
         raise Error("packed experts can be made dense only within the transformers model whose experts they replace")
-    gate_up = torch.cat([experts.gate.dequantize(), experts.up.dequantize()], dim=1)
-    for name, stack in (("gate_up_proj", gate_up), ("down_proj", experts.down.dequantize())):
-        setattr(shell, name, nn.Parameter(stack.mT.contiguous() if shell.is_transposed else stack, requires_grad=False))
+    fill_experts(shell, [packed.dequantize() for packed in (experts.gate, experts.up, experts.down)], experts.biases)
+    shell.requires_grad_(False)
     return shell.train(experts.training)
 
 

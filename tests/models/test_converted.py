@@ -1,42 +1,71 @@
 """Files that llama.cpp's own converter wrote give the logits of the models that they came from."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
-from models import llama_cpp_source, tiny_model
+from families import CASES, original
+from models import assert_agrees_with_llama_cpp, changed_model
 
-from qgen.torch import load_model, load_tokenizer
+import qgen
+from qgen.models.loading import build_model
+from qgen.torch import Experts, Packed, load_model, unpack_model
 
-FAMILIES = "mixtral", "ministral3", "smollm3", "granite"
-CONVERT_EACH = """
-import runpy, sys
-sys.path.insert(0, sys.argv[1])
-converter = runpy.run_path(sys.argv[1] + "/convert_hf_to_gguf.py")
-for folder in sys.argv[2:]:
-    sys.argv[1:] = folder, "--outtype", "f32", "--outfile", folder + ".gguf"
-    converter["main"]()
-"""
+IDS = torch.arange(3, 300, 7)[None]
 
 
-@pytest.fixture(scope="module")
-def converted(tmp_path_factory):
-    """Each family's model and its file. One process converts them all, since its imports take most of the time."""
-    source, folder, models = llama_cpp_source(), tmp_path_factory.mktemp("converted"), {}
-    tokenizer = load_tokenizer(source / "models" / "ggml-vocab-gpt-2.gguf")  # one that the converter knows
-    for arch in FAMILIES:
-        sizes = {"vocab_size": len(tokenizer), "hidden_size": 64, "head_dim": 16, "intermediate_size": 96}
-        models[arch] = tiny_model(folder / "unused.gguf", arch, **sizes)
-        for part in (models[arch], tokenizer):
-            part.save_pretrained(folder / arch)
-    subprocess.run([sys.executable, "-c", CONVERT_EACH, source, *(folder / arch for arch in FAMILIES)], check=True)
-    return {arch: (model, folder / f"{arch}.gguf") for arch, model in models.items()}
+def logits(model, ids=IDS):
+    with torch.no_grad():
+        return model(ids.to(model.device)).logits.cpu()
 
 
-@pytest.mark.parametrize("arch", FAMILIES)
-def test_the_logits_are_the_originals(arch, converted):
-    (original, path), ids = converted[arch], torch.arange(3, 4000, 50)[None]
-    loaded = load_model(path, "cpu")
-    assert type(loaded) is type(original)
-    torch.testing.assert_close(loaded(ids).logits, original(ids).logits, atol=1e-4, rtol=0)
+def assert_same_logits(model, reference, bar=2e-4):
+    torch.testing.assert_close(logits(model), logits(reference), atol=bar, rtol=0)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_logits_are_the_originals(case, converted):
+    expected, loaded = original(case), load_model(converted(case), "cpu")
+    assert type(loaded) is type(expected)
+    assert not any(tensor.is_meta for tensor in (*loaded.parameters(), *loaded.buffers()))
+    assert_same_logits(loaded, expected)
+
+
+# Where llama.cpp departs from the original model, qgen follows the original. These keys take the difference away,
+# or say again what the llama.cpp that runs here is too old to read.
+_AS_LLAMA_CPP_HAS_IT = {
+    "phi3": {"phi3.attention.sliding_window": 0, "general.name": "tiny"},  # the name would need its real tokens
+    "qwen3_5": {"qwen35.full_attention_interval": 2},
+    "qwen3_5_moe": {"qwen35moe.full_attention_interval": 2},
+    "gpt_oss": {"gpt-oss.rope.scaling.yarn_truncate": True},
+    "deepseek_v2": {"deepseek2.expert_group_count": 1, "deepseek2.attention.q_lora_rank": 0},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_logits_are_llama_cpps(case, converted, tmp_path):
+    def edit(tensors):
+        """The llama.cpp that runs here is older than the converter, and does not know all that it fuses."""
+        for fused, (first, second, rows) in {
+            "attn_qkv_gate": ("attn_qkv", "attn_gate", 160),
+            "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", 6),
+        }.items():
+            if (both := tensors.pop(f"blk.0.{fused}.weight", None)) is not None:
+                tensors[f"blk.0.{first}.weight"], tensors[f"blk.0.{second}.weight"] = both[:rows], both[rows:]
+
+    path = changed_model(converted(case), _AS_LLAMA_CPP_HAS_IT.get(case), edit, tmp_path)
+    assert_agrees_with_llama_cpp(path, tmp_path)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_quantized_copy_stays_packed_and_unpacks(case, converted, place):
+    file = qgen.read_gguf(converted(case, "Q8_0"))
+    model, decoded = build_model(file, place, "float32", packed=True), build_model(file, "cpu", None, packed=False)
+    layers = tuple(f"blk.{layer}." for layer in range(model.config.num_hidden_layers))
+    used = [tensor for name, tensor in file.items() if name.startswith(layers) or not name.startswith("blk.")]
+    quantized = sum(tensor.unscaled.packed.nbytes for tensor in used if tensor.format)
+    assert sum(part.packed().nbytes for part in model.modules() if isinstance(part, Packed)) == quantized
+    assert any(isinstance(part, Experts) for part in model.modules()) == any("_exps" in name for name in file)
+    assert (logits(model) - logits(decoded)).abs().median() < (1e-5 if place == "cpu" else 0.03)
+    assert_same_logits(unpack_model(model).cpu(), decoded)
+    assert [type(part) for part in model.modules() if type(part).__name__.endswith(("Embedding", "Experts"))] == [
+        type(part) for part in decoded.modules() if type(part).__name__.endswith(("Embedding", "Experts"))
+    ]

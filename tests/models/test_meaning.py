@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from families import CASES
 from gguf import GGMLQuantizationType, quantize
-from models import changed_model, english, llama_cpp, real_model, tiny_model, write_keys
+from models import assert_agrees_with_llama_cpp, changed_model, english, real_model, tiny_model, write_keys
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
@@ -15,6 +16,7 @@ from qgen.torch import Experts, Linear, load_model, load_tokenizer, quantize_mod
 IDS = torch.arange(3, 300, 7)[None]
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 24}
 Q8_0 = GGMLQuantizationType.Q8_0
+NOT_CONVERTED = [family for family in ARCHITECTURES if family.model_type not in dict(CASES.values())]
 
 
 def logits(model, ids=IDS):
@@ -30,22 +32,13 @@ def with_keys(path, arch, keys, edit=lambda tensors: None):
     return changed_model(path, {f"{arch}.{key}": value for key, value in keys.items()}, edit)
 
 
-def assert_agrees_with_llama_cpp(path, folder):
-    text = "the first thing in this list is not a number"
-    options = ["--save-logits", "--logits-output-dir", folder, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1]
-    llama_cpp("llama-debug", "-m", path, "-p", text, *options)
-    expected = np.fromfile(folder / f"llamacpp-{path.stem}.bin", np.float32)
-    ids = load_tokenizer(path)(text, return_tensors="pt").input_ids
-    assert np.abs(logits(load_model(path, "cpu"), ids)[-1].numpy() - expected).max() < 5e-3
-
-
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     tiny_model(path := tmp_path_factory.mktemp("llama") / "m.gguf", "llama")
     return path
 
 
-@pytest.mark.parametrize("family", ARCHITECTURES, ids=lambda family: family.model_type)
+@pytest.mark.parametrize("family", NOT_CONVERTED, ids=lambda family: family.model_type)
 def test_each_architecture_agrees_with_llama_cpp(family, tmp_path):
     tiny_model(path := tmp_path / "m.gguf", family.model_type, n_inner=512, intermediate_size=512)
     assert_agrees_with_llama_cpp(path, tmp_path)

@@ -108,3 +108,20 @@ def test_a_product_saves_only_its_packed_weights(place):
 def test_importing_qgen_does_not_import_torch():
     program = "import qgen, qgen.cli, sys; assert not {'torch', 'transformers'} & set(sys.modules); qgen.torch.Linear"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_clamped_activation_and_its_gradients(place):
+    """The biases put a part of the values past each clamp. None lies so near one that rounding could move it across."""
+    _, (x, data, format, shape, _, ids, gate, _, _), _ = calls(place)["gated experts"]
+    levels = torch.tensor([-12.0, -2, 0.5, 3, 12], device=place)
+    bias, gate_bias = (levels[torch.randint(5, (3, 40))].requires_grad_() for _ in range(2))
+    x = (x.detach() / 10).requires_grad_()
+    y = ops.gated(x, data, format, shape, bias, ids, gate, gate_bias, "clamped_swiglu")
+    up, gating = (ops.matmul_experts(x, w, format, shape, b, ids) for w, b in ((data, bias), (gate, gate_bias)))
+    exact = (up.clamp(-7, 7) + 1) * gating.clamp(max=7) * torch.sigmoid(1.702 * gating.clamp(max=7))
+    assert_near(y, exact.double())
+    gradient = torch.randn_like(y)
+    for found, wanted in zip(
+        *(torch.autograd.grad(z, (x, bias, gate_bias), gradient) for z in (y, exact)), strict=True
+    ):
+        assert_near(found, wanted.double())

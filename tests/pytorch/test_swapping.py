@@ -74,6 +74,17 @@ def test_experts_are_packed(activation, place):
     assert model(IDS.to(place)).logits.isfinite().all()
 
 
+def test_gpt_oss_experts_are_packed_with_their_biases_and_clamps(place):
+    model = tiny("gpt_oss", num_local_experts=4).to(place)
+    dense = model.model.layers[0].mlp.experts
+    for bias in (dense.gate_up_proj_bias, dense.down_proj_bias):
+        bias.data.normal_(std=6)
+    experts = quantize_model(model, "Q8_0").model.layers[0].mlp.experts
+    assert experts.activation == "clamped_swiglu"
+    inputs = [t.to(place) for t in (torch.randn(3, 64), torch.tensor([[0, 3], [2, 1], [3, 2]]), torch.rand(3, 2))]
+    assert (experts(*inputs) - dense(*inputs)).norm() < 0.02 * dense(*inputs).norm()
+
+
 def test_experts_take_skip_and_importance():
     model, name = tiny("mixtral", num_local_experts=2), "model.layers.0.mlp.experts"
     for skip in ("experts", "experts.down_proj"):
@@ -86,7 +97,7 @@ def test_experts_take_skip_and_importance():
 
 @pytest.mark.parametrize(
     ("kind", "changes"),
-    [("gpt_oss", {}), ("mixtral", {"hidden_act": "relu"}), ("llama4_text", {"intermediate_size_mlp": 64})],
+    [("mixtral", {"hidden_act": "relu"}), ("llama4_text", {"intermediate_size_mlp": 64})],
 )
 def test_experts_that_compute_something_else_stay_dense(kind, changes):
     model = tiny(kind, num_local_experts=4, **changes)

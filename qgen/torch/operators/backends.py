@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +16,20 @@ from qgen.runtime.weights import MAX_LENGTH, Weights
 from qgen.torch.operators import prepared
 from qgen.torch.operators.keys import FORMATS
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+CLAMP, CLAMPED_SLOPE = 7.0, 1.702  # of "clamped_swiglu"
+
+
+def _clamped_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    gate = gate.clamp(max=CLAMP)
+    return (up.clamp(-CLAMP, CLAMP) + 1) * gate * torch.sigmoid(CLAMPED_SLOPE * gate)
+
+
+# Each gives the result of a gated product, from the gate's product and the other one.
+ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "silu": lambda gate, up: functional.silu(gate) * up,
+    "gelu": lambda gate, up: functional.gelu(gate) * up,
+    "gelu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
+    "clamped_swiglu": _clamped_swiglu,
 }
 _SLAB_WEIGHTS = {"cpu": 1 << 22, "cuda": 1 << 25}
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.library import custom_op
 
 from qgen.torch.operators import backends, prepared
-from qgen.torch.operators.backends import ACTIVATIONS, Stored, in_dtype
+from qgen.torch.operators.backends import ACTIVATIONS, CLAMP, CLAMPED_SLOPE, Stored, in_dtype
 from qgen.torch.operators.eager import is_eager
 from qgen.torch.operators.logits import float32_logits
 from qgen.torch.operators.products import Product
@@ -106,8 +106,7 @@ def _gated_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     format, shape, *_ = ctx.description
     needs_x, _, _, _, needs_bias, _, _, needs_gate_bias, _ = ctx.needs_input_grad
     up, gating = product(x, data, format, shape, bias, ids), product(x, gate, format, shape, gate_bias, ids)
-    of_up = gradient * ACTIVATIONS[ctx.activation](gating)
-    of_gating = _activation_back(ctx.activation, gradient * up, gating)
+    of_gating, of_up = _activation_back(ctx.activation, gradient, gating, up)
     through_up, bias_gradient = _gradients(ctx, of_up, data, ids, needs_x, needs_bias)
     through_gate, gate_bias_gradient = _gradients(ctx, of_gating, gate, ids, needs_x, needs_gate_bias)
     x_gradient = None if through_up is None or through_gate is None else through_up + through_gate
@@ -130,10 +129,18 @@ def _gradients(
     return x_gradient if ids is None else x_gradient.sum_to_size(x_shape), bias_gradient
 
 
-def _activation_back(activation: str, gradient: Tensor, gating: Tensor) -> Any:
+def _activation_back(activation: str, gradient: Tensor, gating: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of the gate's product and of the other one."""
+    aten = torch.ops.aten
+    if activation == "clamped_swiglu":
+        clamped = gating.clamp(max=CLAMP)
+        of_gating = aten.silu_backward(gradient * (up.clamp(-CLAMP, CLAMP) + 1), CLAMPED_SLOPE * clamped)
+        of_up = gradient * clamped * torch.sigmoid(CLAMPED_SLOPE * clamped)
+        return of_gating * (gating <= CLAMP), of_up * (up.abs() <= CLAMP)
+    of_up = ACTIVATIONS[activation](gating, gradient)
     if activation == "silu":
-        return torch.ops.aten.silu_backward(gradient, gating)
-    return torch.ops.aten.gelu_backward(gradient, gating, approximate="tanh" if activation == "gelu_tanh" else "none")
+        return aten.silu_backward(gradient * up, gating), of_up
+    return aten.gelu_backward(gradient * up, gating, approximate="tanh" if activation == "gelu_tanh" else "none"), of_up
 
 
 def _bias_gradient(gradient: Tensor, ids: Tensor | None, shape: Sequence[int]) -> Tensor:

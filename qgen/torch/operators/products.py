@@ -98,7 +98,7 @@ class Product(NamedTuple):
         parts = [multiply(x, self.ids, matrix, bias) for matrix, bias in zip(matrices, biases, strict=True)]
         y = torch.cat(parts, dim=-1) if len(parts) > 1 else parts[0]
         if gate := self.gate_matrix:
-            y = y * ACTIVATIONS[self.activation](multiply(x, self.ids, gate, self.gate_bias))
+            y = ACTIVATIONS[self.activation](multiply(x, self.ids, gate, self.gate_bias), y)
         if self.mix is not None:
             y = (y * self.mix.unsqueeze(-1)).sum(dim=-2)
         return y if self.residual is None else y + self.residual
