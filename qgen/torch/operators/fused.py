@@ -51,7 +51,7 @@ def fused(*arguments: Any) -> Tensor:
 
 def fused_product(product: Product) -> Tensor:
     """What the layers call in the place of `fused`."""
-    y: Tensor = _result(product, directly=True) if is_eager(*product.tensors) else fused(*product)
+    y: Tensor = _result(product, directly=True) if is_eager(*product.tensors()) else fused(*product)
     return y
 
 

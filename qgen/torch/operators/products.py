@@ -54,9 +54,8 @@ class Product(NamedTuple):
             return None
         return Stored(self.gate, self.gate_format, tuple(self.shapes[0]))
 
-    @property
     def tensors(self) -> list[Any]:
-        """The packed data comes first. Those that are absent are None."""
+        """The packed data comes first, and absent ones are None. torch 2.10 could not trace this as a property."""
         return [*self.data, self.x, self.ids, self.norm, self.bias, self.gate, self.gate_bias, self.mix, self.residual]
 
     def checked_shape(self) -> tuple[int, ...]:
