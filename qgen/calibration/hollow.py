@@ -15,7 +15,9 @@ from qgen.calibration.text import Cutter
 from qgen.codegen.errors import Error
 from qgen.gguf.file import GgufFile
 from qgen.models.architectures import architecture_of
-from qgen.models.loading import build_model, checked_device, dense_values, rotary_of
+from qgen.models.filling import dense_values, rotary_of
+from qgen.models.loading import build_model
+from qgen.models.placement import checked_device
 from qgen.models.tensors import Split, Stored, Tensors
 from qgen.models.tokenizing import build_tokenizer
 
@@ -52,7 +54,8 @@ class HollowModel:
         self._values = {
             path: tensors.value(name, attrgetter(path)(model).shape) for name, path in architecture.values(model)
         }
-        for part in map(model.get_submodule, architecture.outer_parts.values()):
+        outer = [path for role, path in architecture.parts(model) if role in architecture.outer_parts]
+        for part in map(model.get_submodule, outer):
             if part not in (self.embedding, self.output):
                 self._load(part)
         if architecture.rotary:
@@ -80,7 +83,8 @@ class HollowModel:
 
     def _load(self, module: nn.Module) -> None:
         members = set(module.to_empty(device=self.device).modules())
-        for path, stored in {**self.stored, **self.split}.items():
+        weights: dict[str, Stored | Split] = {**self.stored, **self.split}
+        for path, stored in weights.items():
             if (matrix := matrix_at(self.model, path)).module in members:
                 matrix.weights.copy_(dense_values(stored, self.device))
                 if matrix.bias is not None:
@@ -90,4 +94,4 @@ class HollowModel:
                 values = attrgetter(path)(self.model).detach()
                 values.copy_(dense_values(stored, self.device).reshape(values.shape))
         if module is self.embedding and self.architecture.scales_embedding:
-            self.embedding.embed_scale.fill_(self.embedding_scale)
+            module.get_buffer("embed_scale").fill_(self.embedding_scale)

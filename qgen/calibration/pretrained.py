@@ -19,7 +19,7 @@ from qgen.codegen.format import Format
 from qgen.codegen.language.expressions import Array
 from qgen.convert.recipe import substitute
 from qgen.convert.slabs import relative_error
-from qgen.models.loading import checked_device
+from qgen.models.placement import checked_device
 from qgen.torch.swapping import layers_to_pack
 
 

@@ -1,5 +1,6 @@
 """A conversation with a model: its turns as tokens, the cache between them, and an answer's text as it comes."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,6 +10,8 @@ import torch
 from transformers import DynamicCache
 
 from qgen.codegen.errors import Error
+
+_CHANNEL, _FINAL_CHANNEL = "<|channel|>", "<|channel|>final<|message|>"
 
 
 class Transcript:
@@ -31,6 +34,9 @@ class Transcript:
             raise Error(f"the model's chat template failed: {cause:.300}; --raw runs without it") from None
 
     def add(self, text: str, answer: str) -> None:
+        """gpt-oss writes its reasoning and its answer in channels. Its template takes back only the answer."""
+        if self.is_chat and _CHANNEL in answer and _FINAL_CHANNEL in str(self._tokenizer.chat_template):
+            answer = answer.partition(_FINAL_CHANNEL)[2].partition(_CHANNEL)[0]
         self._messages += [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
 
 
@@ -92,24 +98,37 @@ class Writer:
 
     def __init__(self, model: Any, *, remembers: bool, **settings: Any) -> None:
         self._model, self._settings = model, settings
-        # Made without the model's configuration, a cache keeps the places that a sliding window has left behind. It can
-        # then go back to any token, as it must when a template rewrites an earlier turn.
-        self._cache = DynamicCache() if remembers else None
+        self._has_states = any(DynamicCache(config=model.config).is_linear)
+        # Past this length, LongRoPE gives all keys other angles, and the model then reads the whole text again.
+        self._most_short_tokens = getattr(model.config, "original_max_position_embeddings", math.inf)
+        self._cache = self._new_cache() if remembers else None
         self._cached_ids: list[int] = []
+
+    def _new_cache(self) -> Any:
+        """Made without the model's configuration, a cache keeps the places that a sliding window has left behind.
+
+        It can then go back to any token, as it must when a template rewrites an earlier turn. Layers with linear
+        attention keep only their latest state, so with them it can only go on.
+        """
+        return DynamicCache(config=self._model.config if self._has_states else None)
 
     def write(self, ids: list[int], most_tokens: int, answer: Answer) -> int:
         """Returns how many of the ids had to be read."""
         kept = 0
         while kept < min(len(self._cached_ids), len(ids) - 1) and self._cached_ids[kept] == ids[kept]:
             kept += 1
+        if self._has_states and kept < len(self._cached_ids):
+            kept = 0
+        if kept <= self._most_short_tokens < max(len(ids), len(self._cached_ids)):
+            kept = 0
         if self._cache is not None and not kept:
-            self._cache = DynamicCache()
-        elif self._cache is not None:
+            self._cache = self._new_cache()
+        elif self._cache is not None and kept < len(self._cached_ids):
             self._cache.crop(kept - len(self._cached_ids))
         self._cached_ids, prompt = [], torch.tensor([ids], device=self._model.device)
         inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt), "cache": self._cache}
         with suppress(_Stopped):
             self._model.generate(**inputs, max_new_tokens=most_tokens, streamer=answer, **self._settings)
         if self._cache is not None:
-            self._cached_ids = (ids + answer.ids)[: self._cache.get_seq_length()]
+            self._cached_ids = (ids + answer.ids)[: int(self._cache.get_seq_length())]
         return len(ids) - kept

@@ -1,4 +1,4 @@
-"""llama.cpp's two common tokenizers, assembled from the parts of the `tokenizers` library."""
+"""llama.cpp's common tokenizers, assembled from the parts of the `tokenizers` library."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from gguf import Keys, TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from qgen.codegen.errors import Error
-from qgen.models.vocabulary import BYTE_PAIRS, SENTENCEPIECE, Vocabulary, table
+from qgen.models.vocabulary import BYTE_PAIRS, LETTER_PAIRS, SENTENCEPIECE, Vocabulary, table
 
 _SPACE = "\u2581"  # how SentencePiece spells a space
 _HIDDEN = (TokenType.CONTROL, TokenType.UNKNOWN)  # `skip_special_tokens` leaves these out of a decoded text
@@ -17,20 +17,22 @@ def encoder_for(vocabulary: Vocabulary) -> Any:
     metadata = vocabulary.metadata
     if not vocabulary.tokens:
         raise Error(f"{metadata.path} holds no tokenizer")
-    if vocabulary.kind not in (SENTENCEPIECE, BYTE_PAIRS):
-        known = f"{SENTENCEPIECE!r} and {BYTE_PAIRS!r}"
+    builders = {SENTENCEPIECE: _sentencepiece, BYTE_PAIRS: _byte_pairs, LETTER_PAIRS: _letter_pairs}
+    if vocabulary.kind not in builders:
+        known = ", ".join(map(repr, builders))
         raise metadata.refusal(Keys.Tokenizer.MODEL, f"qgen cannot build the tokenizer, since it knows only {known}")
     if len(vocabulary.ids) < len(vocabulary.tokens):
         twice = next(token for index, token in enumerate(vocabulary.tokens) if vocabulary.ids[token] != index)
         raise Error(f"{metadata.path} is damaged: its vocabulary has the token {twice!r:.60} twice")
     whole = _whole_tokens(vocabulary)
-    build = _sentencepiece if vocabulary.kind == SENTENCEPIECE else _byte_pairs
-    encoder = build(vocabulary, [token.content for token in whole])
+    encoder = builders[vocabulary.kind](vocabulary, [token.content for token in whole])
     encoder.add_tokens(whole)
     return encoder
 
 
 def adds_bos(vocabulary: Vocabulary) -> bool:
+    if vocabulary.kind == LETTER_PAIRS:  # as in llama.cpp, whatever the file says: Gemma 4's first files were wrong
+        return True
     by_default: bool = vocabulary.kind == SENTENCEPIECE or _pretokenizer(vocabulary).get("adds_bos", False)
     return vocabulary.metadata.value(Keys.Tokenizer.ADD_BOS, by_default)
 
@@ -55,6 +57,20 @@ def _sentencepiece(vocabulary: Vocabulary, whole: list[str]) -> Any:
     has_prefix = vocabulary.metadata.value(Keys.Tokenizer.ADD_PREFIX, True)
     unknown = vocabulary.tokens[vocabulary.roles["unk"]]
     encoder = Tokenizer(models.BPE(vocabulary.ids, _merges_by_score(vocabulary), unk_token=unknown, byte_fallback=True))
+    _spell_spaces(encoder, whole, has_prefix)
+    return encoder
+
+
+def _letter_pairs(vocabulary: Vocabulary, whole: list[str]) -> Any:
+    """Gemma 4's vocabulary is spelt as SentencePiece's are, but lists its merges. They stop at the ends of lines."""
+    encoder = Tokenizer(models.BPE(vocabulary.ids, _listed_merges(vocabulary), byte_fallback=True))
+    encoder.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+    _spell_spaces(encoder, whole, has_prefix=False)
+    return encoder
+
+
+def _spell_spaces(encoder: Any, whole: list[str], has_prefix: bool) -> None:
+    """As SentencePiece does. With `has_prefix`, a text gets one before it."""
     prefix = [normalizers.Prepend(_SPACE)] if has_prefix else []
     encoder.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
     restore = [_respell(token.replace(_SPACE, " "), token) for token in whole if _SPACE in token]
@@ -62,7 +78,6 @@ def _sentencepiece(vocabulary: Vocabulary, whole: list[str]) -> Any:
     encoder.decoder = decoders.Sequence(
         [decoders.Replace(_SPACE, " "), *restore, decoders.ByteFallback(), decoders.Fuse(), *strip]
     )
-    return encoder
 
 
 def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
@@ -101,7 +116,7 @@ def _byte_pairs(vocabulary: Vocabulary, whole: list[str]) -> Any:
 def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     """The file's merges, without repeats and without those that the vocabulary has no tokens for."""
     if Keys.Tokenizer.MERGES not in vocabulary.metadata:
-        raise vocabulary.metadata.refusal(Keys.Tokenizer.MERGES, "a vocabulary of byte pairs needs them")
+        raise vocabulary.metadata.refusal(Keys.Tokenizer.MERGES, "this kind of vocabulary needs them")
     ids, merges = vocabulary.ids, []
     for merge in dict.fromkeys(vocabulary.metadata.items(Keys.Tokenizer.MERGES, str)):
         left, _, right = merge.partition(" ")

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from qgen.codegen.errors import Error
 from qgen.gguf.file import GgufFile, read_gguf
-from qgen.models.architectures import BY_MODEL_TYPE, EXPERT_ROLES
+from qgen.models.architectures import BY_MODEL_TYPE
 from qgen.models.metadata import Metadata
 from qgen.torch.layers import Experts, LowRank
 from qgen.torch.mixtures import EXPERT_PARTS, parameter_of, stack_of
@@ -90,6 +90,9 @@ class _GgufAdapter:
     def __init__(self, model: Any, file: GgufFile) -> None:
         self._model, self._file, self._family = model, file, BY_MODEL_TYPE[model.config.model_type]
         self._paths = dict(self._family.parts(model))
+        for stem, path in list(self._paths.items()):  # Gemma 4's files have gate and up in one tensor
+            if stem.endswith("ffn_gate_exps"):
+                self._paths[stem.replace("gate", "gate_up")] = path.replace("gate_proj", "gate_up_proj")
         self._alpha = Metadata(file).value(Keys.Adapter.LORA_ALPHA, 0.0)
 
     def add(self) -> None:
@@ -103,7 +106,7 @@ class _GgufAdapter:
                 weight = self._model.get_submodule(self._paths[stem]).weight
                 is_less_one = self._family.role(name) in self._family.gains_less_one
                 weight.data = (self._values(name, tuple(weight.shape), torch.float32) - int(is_less_one)).to(weight)
-            elif stem.endswith(EXPERT_ROLES):
+            elif stem.endswith("_exps"):
                 self._adapt_experts(name, self._paths[stem])
             else:
                 self._adapt_layer(name, self._paths[stem])
@@ -112,7 +115,8 @@ class _GgufAdapter:
         layer = self._model.get_submodule(path)
         rows, columns = reversed(layer.weight.shape) if isinstance(layer, Conv1D) else layer.weight.shape
         if isinstance(layer, nn.Embedding):
-            b = self._scaled_b(name, (columns,)) * (layer.embed_scale if self._family.scales_embedding else 1)
+            scale: Any = layer.embed_scale if self._family.scales_embedding else 1
+            b = scale * self._scaled_b(name, (columns,))
             self._model.set_submodule(path, LoraLayer(layer, self._values(f"{name}.lora_a", (rows, b.shape[1])), b))
             return
         a, b = self._factors(name, (rows, columns))
@@ -128,18 +132,23 @@ class _GgufAdapter:
 
     def _adapt_experts(self, name: str, path: str) -> None:
         path, _, part = path.rpartition(".")
-        experts = self._model.get_submodule(path)
+        experts, parts = self._model.get_submodule(path), EXPERT_PARTS[:2] if part == "gate_up_proj" else (part,)
+        if isinstance(experts, Experts):
+            count, rows, columns = (experts.down if part == "down_proj" else experts.up).shape
+        else:
+            count, rows, columns = stack_of(experts, parts[0]).shape
+        a, b = self._factors(name, (count, len(parts) * rows, columns))
+        shares = dict(zip(parts, b.chunk(len(parts), dim=1), strict=True))
         if not isinstance(experts, Experts):
-            a, b = self._factors(name, tuple((stack := stack_of(experts, part)).shape))
-            stack += b @ a
+            for own, share in shares.items():
+                stack_of(experts, own).add_(share @ a)
             return
-        a, b = self._factors(name, (experts.down if part == "down_proj" else experts.up).shape)
-        if part != "down_proj":  # the other half of the rows gets nothing
-            halves = [b if half == part else torch.zeros_like(b) for half in EXPERT_PARTS[:2]]
-            b = torch.stack(halves, dim=2 if experts.is_interleaved else 1).flatten(1, 2)
+        if part != "down_proj":  # the rows of gate and up as the dense experts have them; one may get nothing
+            halves = [shares.get(half, b.new_zeros(count, rows, b.shape[-1])) for half in EXPERT_PARTS[:2]]
+            b = torch.stack(halves, dim=2 if experts.layout.is_interleaved else 1).flatten(1, 2)
         stacks = experts.gate, experts.up, experts.down
-        adapted = LoraExperts(*stacks, experts.activation, experts.biases, is_interleaved=experts.is_interleaved)
-        update = LowRank(parameter_of(part), a.flatten(0, 1), b.permute(1, 2, 0).flatten(1), scaling=1)
+        adapted = LoraExperts(*stacks, experts.activation, experts.biases, layout=experts.layout)
+        update = LowRank(parameter_of(parts[0]), a.flatten(0, 1), b.permute(1, 2, 0).flatten(1), scaling=1)
         adapted.updates = (*experts.updates, update)
         self._model.set_submodule(path, adapted)
 

@@ -10,7 +10,8 @@ from gguf import Keys, TokenType
 from qgen.gguf.file import GgufFile
 from qgen.models.metadata import Metadata
 
-SENTENCEPIECE, BYTE_PAIRS = "llama", "gpt2"  # what `tokenizer.ggml.model` calls the two kinds of vocabulary
+# What `tokenizer.ggml.model` calls the kinds of vocabulary.
+SENTENCEPIECE, BYTE_PAIRS, LETTER_PAIRS = "llama", "gpt2", "gemma4"
 
 _DEFAULT_IDS = {SENTENCEPIECE: {"unk": 0, "bos": 1, "eos": 2}, BYTE_PAIRS: {"bos": 11, "eos": 11}}
 

@@ -140,18 +140,25 @@ class LowRank(NamedTuple):
         return (self.scaling * narrow.flatten(-2) @ self.b.T).to(x.dtype)
 
 
+class DenseLayout(NamedTuple):
+    """How a module of transformers keeps its experts' matrices."""
+
+    is_transposed: bool = False
+    is_interleaved: bool = False  # whether gate and up have their rows in turns, and not one below the other
+
+
 _BIASES = "gate_bias", "up_bias", "down_bias"
 
 
 class Experts(nn.Module):
     """A mixture of gated feed-forward experts, called as transformers calls its own.
 
-    `biases` are those of gate, up and down, each [experts, rows]. With `is_interleaved`, the dense experts that these
-    stand for have the rows of gate and up in turns, and so have their adapters.
+    `biases` are those of gate, up and down, each [experts, rows]. `layout` is that of the dense experts that these
+    stand for, which their adapters follow.
     """
 
     updates: tuple[LowRank, ...] = ()  # the adapters that act on this call
-    is_interleaved = False
+    layout = DenseLayout()
 
     def __init__(
         self,
@@ -161,7 +168,7 @@ class Experts(nn.Module):
         activation: str = "silu",
         biases: Sequence[Tensor] = (),
         *,
-        is_interleaved: bool = False,
+        layout: DenseLayout = layout,
     ) -> None:
         super().__init__()
         self.gate, self.up, self.down = (_checked(packed, 3) for packed in (gate, up, down))
@@ -172,7 +179,7 @@ class Experts(nn.Module):
         shapes = [packed.shape[:2] for packed in (gate, up, down)]
         if biases and [tuple(bias.shape) for bias in biases] != shapes:
             raise Error(f"the biases of gate, up and down must have the shapes {shapes}")
-        self.num_experts, self.activation, self.is_interleaved = up.shape[0], activation, is_interleaved
+        self.num_experts, self.activation, self.layout = up.shape[0], activation, layout
         for name, bias in zip(_BIASES, biases, strict=False):
             is_parameter = isinstance(bias, nn.Parameter)
             setattr(self, name, bias if is_parameter else nn.Parameter(bias.to(up.like.device).contiguous()))
@@ -185,11 +192,17 @@ class Experts(nn.Module):
     @property
     def gate_up_proj(self) -> Tensor:
         experts, rows, columns = self.up.shape
-        return StandIn(self.up, (experts, 2 * rows, columns))
+        return StandIn(self.up, (experts, columns, 2 * rows) if self.is_transposed else (experts, 2 * rows, columns))
 
     @property
     def down_proj(self) -> Tensor:
-        return StandIn(self.down)
+        experts, rows, columns = self.down.shape
+        return StandIn(self.down, (experts, columns, rows) if self.is_transposed else (experts, rows, columns))
+
+    @property
+    def is_transposed(self) -> bool:
+        """PEFT reads this name."""
+        return self.layout.is_transposed
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[tokens, columns], and the ids and weights [tokens, k] of each token's experts."""
@@ -197,7 +210,8 @@ class Experts(nn.Module):
         gate_bias, up_bias, down_bias = [in_dtype(bias, x.dtype) for bias in self.biases] or (None, None, None)
         if changes := self._changes("gate_up_proj", x, ids):
             change = torch.stack(changes).sum(dim=0)
-            of_gate, of_up = (change[..., ::2], change[..., 1::2]) if self.is_interleaved else change.chunk(2, dim=-1)
+            in_turns = change[..., ::2], change[..., 1::2]
+            of_gate, of_up = in_turns if self.layout.is_interleaved else change.chunk(2, dim=-1)
             gate = ops.product(x, *self.gate.operands(), gate_bias, ids)
             up = ops.product(x, *self.up.operands(), up_bias, ids)
             inner = ACTIVATIONS[self.activation](gate + of_gate, up + of_up)

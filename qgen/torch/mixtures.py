@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qgen.torch.layers import DenseLayout
 from qgen.torch.operators.backends import ACTIVATIONS
 
 EXPERT_PARTS = "gate_proj", "up_proj", "down_proj"  # transformers keeps the first two in one parameter
@@ -42,6 +43,10 @@ def activation_of(experts: Any) -> str | None:
     both = torch.cat([gate, up], dim=-1) if experts.is_concatenated else torch.stack([gate, up], dim=-1).flatten(-2)
     theirs = experts._apply_gate(both)
     return next((name for name, ours in ACTIVATIONS.items() if torch.allclose(ours(gate, up), theirs)), None)
+
+
+def layout_of(experts: Any) -> DenseLayout:
+    return DenseLayout(is_transposed=experts.is_transposed, is_interleaved=not experts.is_concatenated)
 
 
 def parameter_of(part: str) -> str:

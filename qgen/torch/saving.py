@@ -42,7 +42,8 @@ def _beyond_configuration(model: Any) -> Iterator[str]:
         if hasattr(module, "inv_freq"):
             plain = type(module)(model.config)
             # A cast of the model may have rounded its frequencies to 16 bits.
-            if not torch.allclose(module.inv_freq.float().cpu(), plain.inv_freq.cpu(), rtol=2**-8, atol=2**-24):
+            first = getattr(module, "original_inv_freq", module.inv_freq)  # LongRoPE changes the others as it runs
+            if not torch.allclose(first.float().cpu(), plain.inv_freq.cpu(), rtol=2**-8, atol=2**-24):
                 yield "the file's rope_freqs"
             if module.attention_scaling != plain.attention_scaling:
                 yield "the file's rope.scaling.attn_factor"

@@ -21,7 +21,7 @@ from qgen.torch.adapters import decode_stored_copy
 from qgen.torch.dense_output import DenseOutputLayer
 from qgen.torch.hooks import check_hooks_can_move, move_hooks
 from qgen.torch.layers import Experts, Linear, OutputLayer
-from qgen.torch.mixtures import EXPERT_PARTS, activation_of, bias_of, holds_experts, is_in_router, stack_of
+from qgen.torch.mixtures import EXPERT_PARTS, activation_of, bias_of, holds_experts, is_in_router, layout_of, stack_of
 from qgen.torch.packed import Packed
 
 
@@ -197,7 +197,7 @@ class _Packer:
             self._pack(f"{name}.down_proj", f"{name}.down_proj", outer_format, down, outer),
             activation,
             [bias.clone() for part in EXPERT_PARTS if (bias := bias_of(module, part)) is not None],
-            is_interleaved=not module.is_concatenated,
+            layout=layout_of(module),
         )
 
     def _format_for(self, weights: Tensor) -> Format | None:

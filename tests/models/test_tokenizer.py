@@ -183,12 +183,12 @@ def test_the_stop_tokens_are_those_in_llama_cpps_source():
     "name",
     [
         *("gpt-2", "qwen2", "qwen35", "llama-bpe", "llama-spm", "phi-3", "deepseek-coder", "deepseek-llm"),
-        *("falcon", "mpt", "refact", "starcoder", "command-r"),
+        *("falcon", "mpt", "refact", "starcoder", "command-r", "gemma-4"),
     ],
 )
 def test_llama_cpps_vectors(name):
-    path = upstream(name)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    path, separator = upstream(name), "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     tokenizer = load_tokenizer(path)
     for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
         assert tokenizer(text, add_special_tokens=False).input_ids == (ids := [*map(int, line.split())])

@@ -170,7 +170,10 @@ _GEMMA4 = replace(
         "final_logit_softcapping": lambda keys: _cap(keys, "final_logit_softcapping", 30.0),
         "enable_moe_block": common.has_experts,
         "num_experts": lambda keys: keys.size("expert_count") if common.has_experts(keys) else None,
-        "top_k_experts": lambda keys: common.used_experts(keys) if common.has_experts(keys) else None,
+        **dict.fromkeys(  # the second is its name in all other families, under which qgen reads it
+            ("top_k_experts", "num_experts_per_tok"),
+            lambda keys: common.used_experts(keys) if common.has_experts(keys) else None,
+        ),
         "moe_intermediate_size": lambda keys: common.expert_width(keys) if common.has_experts(keys) else None,
     },
     outer_parts={

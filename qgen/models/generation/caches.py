@@ -4,6 +4,7 @@ In transformers, a batch's sequences have equally many slots, and a mask says wh
 padding, so a token's position there is the number of real tokens before it.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,14 +14,17 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from qgen.codegen.step_arguments import TILE_PLACES
 
 
-def is_plain_call(model: Any, config: Any, inputs: dict[str, Any]) -> bool:
-    """Whether a call of `generate` needs only logits and an ordinary cache, as the fused step and graph replay do."""
+def is_plain_call(model: Any, config: Any, inputs: dict[str, Any], further_layers: Sequence[type] = ()) -> bool:
+    """Whether a call of `generate` needs only logits and an ordinary cache, as the fused step and graph replay do.
+
+    Beside those with keys and values, the cache may have layers of the classes `further_layers`.
+    """
     wants_more = config.output_attentions or config.output_hidden_states or config.is_assistant or model.training
-    return not wants_more and bool(inputs.get("use_cache")) and _is_plain(inputs.get("cache"))
+    return not wants_more and bool(inputs.get("use_cache")) and _is_plain(inputs.get("cache"), further_layers)
 
 
-def _is_plain(cache: Any) -> bool:
-    kinds = (DynamicLayer, DynamicSlidingWindowLayer)
+def _is_plain(cache: Any, further_layers: Sequence[type]) -> bool:
+    kinds = (DynamicLayer, DynamicSlidingWindowLayer, *further_layers)
     return type(cache) is DynamicCache and not cache.offloading and all(type(layer) in kinds for layer in cache.layers)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
-from transformers.cache_utils import StaticLayer
+from transformers.cache_utils import DummyLayer, LinearAttentionLayer, StaticLayer
 
 from qgen.codegen.errors import Error
 from qgen.models.generation import caches
@@ -20,6 +20,8 @@ from qgen.torch.packed import packed_in
 from qgen.torch.patching import Method
 
 _SLOTS_AT_ONCE = 256
+# The caches of a layer with linear attention, whose state is changed in place, and of one that uses another's keys.
+_UNMOVING_LAYERS = LinearAttentionLayer, DummyLayer
 
 
 def decode(loop: Method, model: Any, input_ids: Tensor, **settings: Any) -> Any:
@@ -41,7 +43,9 @@ def _can_replay(model: Any, settings: dict[str, Any]) -> bool:
     """transformers says which of its models never wait for the GPU. A replay would skip hooks."""
     is_static = model._can_compile_fullgraph and model.config._attn_implementation in ("sdpa", "eager")
     is_static = is_static and not getattr(model.config, "alibi", False)  # Falcon sizes those biases by the mask
-    is_plain = caches.is_plain_call(model, settings["generation_config"], settings)
+    config = settings["generation_config"]
+    has_beams = (config.num_beams or 1) > 1  # they would move the states of linear attention to other addresses
+    is_plain = caches.is_plain_call(model, config, settings, [DummyLayer] if has_beams else _UNMOVING_LAYERS)
     return is_static and is_plain and not Watch(model).has_hooks(model)
 
 
@@ -123,8 +127,10 @@ class _Replaying:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
-    def __call__(self, *, cache: Any, **inputs: Any) -> Any:
+    def __call__(self, *, cache: Any = None, **inputs: Any) -> Any:
         """A graph is captured when a call's shapes are those of the last, which has compiled all its kernels."""
+        if cache is None:
+            return self._start_again(inputs)
         leaves, tree = tree_flatten(inputs)
         signature = tree, self._slots, [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves]
         if signature != self._signature:
@@ -140,6 +146,13 @@ class _Replaying:
         else:
             outputs = self._model(cache=cache, **inputs)
         self._make_room()
+        return outputs
+
+    def _start_again(self, inputs: dict[str, Any]) -> Any:
+        """When LongRoPE changes its angles, the model reads the whole text again, into a new cache."""
+        self.restore_cache()
+        outputs = self._model(**inputs)
+        self._cache, self._own_layers, self._slots, self._signature, self._graph = outputs.cache, [], 0, None, None
         return outputs
 
     def _capture(self, leaves: list[Any], tree: Any) -> None:
@@ -163,14 +176,15 @@ class _Replaying:
 
     def _make_room(self) -> None:
         """For the next token, whose mask transformers makes before it calls the model."""
-        self._length = self._length + 1 if self._slots else self._cache.get_seq_length()
+        self._length = self._length + 1 if self._slots else int(self._cache.get_seq_length())
         if self._length >= self._slots:
             self._slots = round_up(self._length * 5 // 4 + 32, _SLOTS_AT_ONCE)
             layers = self._cache.layers
             self._own_layers = self._own_layers or list(layers)
             for number, layer in enumerate(layers):
-                layers[number] = _FixedLayer(layer, self._length, self._slots)
-                layer.keys = layer.values = None
+                if not isinstance(layer, _UNMOVING_LAYERS):
+                    layers[number] = _FixedLayer(layer, self._length, self._slots)
+                    layer.keys = layer.values = None
 
     def restore_cache(self) -> None:
         for number, (own, fixed) in enumerate(zip(self._own_layers, self._cache.layers, strict=False)):
