@@ -160,6 +160,15 @@ def test_what_is_not_supported_is_refused_by_its_key(case, key, value, converted
         config_with(converted(case), tmp_path, {key: value})
 
 
+def test_gpt_oss_as_it_is_published_has_only_its_experts_packed(converted, run):
+    run(
+        "quantize", converted("gpt_oss"), "q.gguf", "--format", "F16", "--tensor", "*_exps.weight=MXFP4", "--threads", 1
+    )
+    model, file = load_model("q.gguf", "cpu"), qgen.read_gguf("q.gguf")
+    assert [part.format.name for part in model.modules() if isinstance(part, Packed)] == ["MXFP4"] * 6
+    assert_same_logits(model, build_model(file, "cpu", None, packed=False))
+
+
 def test_routers_that_transformers_keeps_in_float32_stay_so(converted):
     model = load_model(converted("deepseek_v3", "Q8_0"), "cpu", "bfloat16")
     router = model.model.layers[1].mlp.gate

@@ -221,6 +221,20 @@ def test_a_mixed_text_gets_llama_cpps_ids(name, tmp_path):
     assert load_tokenizer(upstream(name))(text).input_ids == llama_cpp_ids(upstream(name), text, tmp_path)
 
 
+def test_a_vocabulary_in_the_manner_of_gemma_2_and_3(tmp_path):
+    """Its runs of spaces and of line breaks are whole tokens, and a text gets no space before it."""
+    keys = dict(qgen.read_gguf(upstream("llama-spm")).metadata) | {"tokenizer.ggml.add_space_prefix": False}
+    tokens, types = (list(keys[f"tokenizer.ggml.{key}"]) for key in ("tokens", "token_type"))
+    tokens[-3:] = "\n", "\n\n", "<end_of_turn>"
+    for index, token in enumerate(tokens):
+        if (len(token) > 1 and not token.strip("\u2581")) or index >= len(tokens) - 3:
+            tokens[index], types[index] = token.replace("\u2581", " "), int(TokenType.USER_DEFINED)
+    path = write_keys(tmp_path / "m.gguf", keys | {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": types})
+    text, tokenizer = mixed_text("gemma") + "<end_of_turn>\n\n\n a", load_tokenizer(path)
+    assert tokenizer(text).input_ids == llama_cpp_ids(path, text, tmp_path)
+    assert tokenizer.decode(tokenizer(" a   b\n\n c", add_special_tokens=False).input_ids) == " a   b\n\n c"
+
+
 def test_phi_3s_special_tokens_take_the_white_space_after_them(tmp_path):
     path, text = upstream("phi-3"), "<|user|>\n Hello<|end|>\t<s> a</s> b<|endoftext|> c"
     assert load_tokenizer(path)(text).input_ids == llama_cpp_ids(path, text, tmp_path)
