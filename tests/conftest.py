@@ -1,6 +1,9 @@
+import gc
 import os
+import tempfile
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from support import MY3, open_or_skip
@@ -20,6 +23,19 @@ def pytest_configure(config):
     os.environ.setdefault("QGEN_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
 
 
+def pytest_collection_finish():
+    """The collector then no longer walks through all that torch and transformers have imported."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_workers():
+    """Starting the workers of `qgen quantize` takes longer than a test's model. Their own tests ask for them."""
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr("qgen.convert.slabs.CORES", 1)
+        yield
+
+
 @cache
 def _why_no_gpu():
     try:
@@ -35,7 +51,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def tuning_folder(tmp_path_factory, monkeypatch):
-    folder = tmp_path_factory.mktemp("tuning")
+    folder = Path(tempfile.mkdtemp(dir=tmp_path_factory.getbasetemp()))  # `mktemp` would list all folders before it
     monkeypatch.setenv("QGEN_TUNING_DIR", str(folder))
     return folder
 

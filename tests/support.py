@@ -21,6 +21,8 @@ every_format = pytest.mark.parametrize("fmt", [*map(qgen.load_format, qgen.forma
 UNLIKE = ("Q4_K", "Q2_K", "Q8_0", "IQ4_KS", "IQ2_XS", "IQ3_S", "IQ2_KT")
 unlike_formats = pytest.mark.parametrize("fmt", [*map(qgen.load_format, UNLIKE)], ids=UNLIKE)
 UNLIKE_ON_VULKAN = (*UNLIKE, "IQ1_S", "IQ2_K", "IQ2_KL", "IQ5_K")
+# On lavapipe, only these get every shader. They too have groups of 16 and 32, offsets, a table, signs and a row header.
+IN_EVERY_SHADER = ("Q4_K", "IQ4_KS", "IQ2_XS")
 
 MY3 = """\
 # An example.
@@ -34,6 +36,12 @@ field  code  u3  per 1
 scale  d * (s - 16)
 level  steps[code] + 4*shift
 """
+
+
+def turn(fmt, choices):
+    """Formats take turns at cases that would each cost a compilation, or much time. One format always has the same."""
+    names = qgen.format_names()
+    return choices[(names.index(fmt.name) if fmt.name in names else len(fmt.source.text)) % len(choices)]
 
 
 def shared(path):

@@ -10,7 +10,7 @@ from models import english, tiny_model
 from support import ROOT, format_from, vulkan_or_skip
 
 import qgen
-from qgen.cli import main, parser
+from qgen.cli import build, main, parser
 from qgen.cli.show import built_in_by_size, format_row
 from qgen.runtime.cuda.plan.table import TABLES
 
@@ -40,7 +40,8 @@ def models(tmp_path_factory):
 def test_examples(page, on_gpu, models, tmp_path, monkeypatch):
     shutil.copytree(models, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("qgen.convert.slabs.CORES", 1)  # starting the workers would take most of the time
+    usual_kernels = build.usual_kernels  # test_commands.py builds all of a format's kernels, and here a few will do
+    monkeypatch.setattr(build, "usual_kernels", lambda *arguments: [*usual_kernels(*arguments)][:2])
     if page.name == "vulkan.md":
         vulkan_or_skip()
     names = {}

@@ -47,7 +47,9 @@ def test_check_fails_with_the_cause(run, monkeypatch):
     assert "Q4_0, products: NMSE" in run("check", "Q4_0", "--device", "emulator", status=1)
 
 
-def test_check_passes_a_real_model(run, device):
+def test_check_passes_a_real_model(run, device, monkeypatch):
+    if device.is_emulated:
+        monkeypatch.setattr("qgen.cli.check._TOKENS", (8, 27))
     assert "All passed" in run("check", shared("models/real-tensors.gguf"), "--device", device.name)
 
 

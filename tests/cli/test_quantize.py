@@ -76,6 +76,7 @@ def test_a_mix_with_all_metadata_kept(run):
 @pytest.mark.parametrize("kind", ["gguf", "legacy"])
 def test_each_expert_gets_its_importance_across_slabs(run, kind, monkeypatch):
     monkeypatch.setattr(slabs, "CPU_WEIGHTS", 20 * 256)
+    monkeypatch.setattr(slabs, "CORES", 2)
     monkeypatch.setattr(slabs, "_FEW_WEIGHTS", 48_000 if kind == "gguf" else 1 << 20)  # the workers take over midway
     if kind == "gguf":
         write_imatrix(Path("i.dat"), {EXPERTS: (4 * IMPORTANCE, np.full(3, 4))}, "text", 1, 4)
@@ -253,9 +254,13 @@ def test_llama_cpp_runs_the_result_at_least_as_well_as_its_own(run):
     reading = ("-f", "text.txt", "-c", "256", "-t", "1")
     llama_cpp("llama-imatrix", "-m", source, *reading, "--no-ppl", "-o", "i.gguf")
     llama_cpp("llama-perplexity", "-m", source, *reading, "--kl-divergence-base", "base.kld")
-    llama_cpp("llama-quantize", "--imatrix", "i.gguf", source, "theirs.gguf", "IQ4_XS")
-    run("quantize", source, "ours.gguf", "--format", "IQ4_XS", "--imatrix", "i.gguf")
+    # Both keep the embedding and half of the layers, which saves three quarters of the time.
+    kept = ("--token-embedding-type", "f16", "--tensor-type", r"blk\.[345]\.=f16")
+    llama_cpp("llama-quantize", "--imatrix", "i.gguf", *kept, source, "theirs.gguf", "IQ4_XS")
+    kept = ("--tensor", "token_embd=keep", "--tensor", "blk.[345].*=keep")
+    run("quantize", source, "ours.gguf", "--format", "IQ4_XS", "--imatrix", "i.gguf", *kept)
     assert sorted(types("ours.gguf")) == sorted(types("theirs.gguf"))
+    assert types("ours.gguf").count("IQ4_XS") >= 9
 
     def divergence(path):
         printed = llama_cpp(

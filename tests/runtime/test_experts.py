@@ -64,9 +64,12 @@ def test_more_experts_than_a_warp_has_lanes(any_device):
     ["vulkan:0", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda/sm_75", "cuda/sm_80"))],
     indirect=True,
 )
-def test_more_slots_than_a_grid_dimension_holds(any_device):
+def test_more_slots_than_a_grid_dimension_holds(any_device, monkeypatch):
+    tokens = 512 if any_device.is_emulated else 8192
+    if any_device.is_emulated:  # lavapipe is slow, so it gets a lower limit
+        monkeypatch.setattr("qgen.runtime.vulkan.commands._MOST_WORKGROUPS", 8 * tokens - 1)
     weights, values = matrix("Q4_0", 32, 256, any_device, experts=8)
-    x, ids = gaussian_tokens(8192, 256)[:, None], np.random.default_rng(0).random((8192, 8)).argsort()
+    x, ids = gaussian_tokens(tokens, 256)[:, None], np.random.default_rng(0).random((tokens, 8)).argsort()
     assert_close(qgen.matmul_experts(x, weights, ids), exact(x, values, ids))
 
 

@@ -7,7 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 import ml_dtypes
 import numpy as np
 import pytest
-from support import UNLIKE_ON_VULKAN, assert_close, assert_same_bits, every_format, is_lavapipe, matrix, unlike_formats
+from support import (
+    IN_EVERY_SHADER,
+    UNLIKE,
+    UNLIKE_ON_VULKAN,
+    assert_close,
+    assert_same_bits,
+    every_format,
+    is_lavapipe,
+    matrix,
+    turn,
+    unlike_formats,
+)
 
 import qgen
 from qgen.codegen import cases
@@ -50,10 +61,10 @@ def with_tiny_rows(fmt, packed):
     return fmt.pack(raws)
 
 
-def check_extreme_inputs(fmt, device):
+def check_extreme_inputs(fmt, device, token_counts):
     packed = with_tiny_rows(fmt, cases.ordinary_weights(fmt, 133, cases.ragged_columns(fmt)))
     weights, values = qgen.Weights(fmt, packed, device), fmt.dequantize(packed).astype(np.float64)
-    for tokens in EACH_KERNEL:
+    for tokens in token_counts:
         for size in (1e-30, 1e25):
             x = gaussian_tokens(tokens, weights.columns)
             x[-1] *= size
@@ -74,7 +85,8 @@ def check_extreme_inputs(fmt, device):
 def test_tiny_huge_zero_and_broken_tokens_beside_ordinary_ones(fmt, device):
     if is_lavapipe(device) and fmt.name not in UNLIKE_ON_VULKAN:
         pytest.skip("lavapipe runs one format of each kind")
-    check_extreme_inputs(fmt, device)
+    is_brief = device.is_emulated and fmt.name not in (IN_EVERY_SHADER if is_lavapipe(device) else UNLIKE)
+    check_extreme_inputs(fmt, device, (turn(fmt, (1, 2, 8)), 27) if is_brief else EACH_KERNEL)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +94,8 @@ def test_tiny_huge_zero_and_broken_tokens_beside_ordinary_ones(fmt, device):
 )
 @unlike_formats
 def test_the_same_in_the_portable_kernels(fmt, any_device):
-    check_extreme_inputs(fmt, any_device)
+    """Up to 8 tokens, lavapipe runs the same shaders as in the test above."""
+    check_extreme_inputs(fmt, any_device, (turn(fmt, (16, 27)),) if is_lavapipe(any_device) else EACH_KERNEL)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
 import os
 import subprocess
 import sys
-from itertools import cycle, product
+from itertools import cycle, islice, product
 
 import pytest
-from support import UNLIKE, every_format, unlike_formats
+from support import UNLIKE, every_format, turn, unlike_formats
 
 import qgen
 from qgen.codegen.targets.cuda import kernels, step_kernels
@@ -24,8 +24,13 @@ def test_each_architecture_is_in_a_family():
 
 @pytest.mark.parametrize(("name", "arch"), [pair for family in FAMILIES for pair in zip(UNLIKE, cycle(family))])
 def test_each_strategy_compiles_for_each_family(name, arch):
+    """Each strategy meets MMVQ and both kinds of MMQ, but the families after Turing do not each repeat all of that."""
     fmt, gpu = qgen.load_format(name), TYPICAL[arch]
-    plans = [plan_for(gpu, Problem(fmt, 4096, 4096, tokens)) for tokens in (1, 8, 24)]
+    if arch in ("sm_75", "sm_90a"):
+        token_counts = (turn(fmt, (8, 1) if gpu.has_wgmma else (1, 8)), 24)
+    else:
+        token_counts = (24 if gpu.has_fast_f16 else turn(fmt, (1, 8, 24)),)
+    plans = [plan_for(gpu, Problem(fmt, 4096, 4096, tokens)) for tokens in token_counts]
     for kernel in {launch.kernel for plan in plans for launch in plan.launches}:
         assert cuda_compiler(NVRTC).build(kernel, gpu.arch).startswith(b"\x7fELF")
 
@@ -47,8 +52,9 @@ def test_the_other_kernels_compile_for_each_family(arch):
 
 @every_format
 def test_every_plan_fits_its_gpu(fmt):
+    """A format takes every fifth case. No list here has five items, so it still meets each pair of values."""
     sizes = product((1, 4096, 250000), (256, 2560, 53248), (1, 2, 3, 8, 16, 17, 512), (0, 8), (None, "silu"))
-    for size, gpu, invariant in product(sizes, TYPICAL.values(), (False, True)):
+    for size, gpu, invariant in islice(product(sizes, TYPICAL.values(), (False, True)), turn(fmt, range(5)), None, 5):
         for kernel, grid, threads, shared, idle, *_ in plan_for(gpu, Problem(fmt, *size, invariant)).launches:
             assert shared + idle <= gpu.shared_bytes
             assert 0 < grid < 1 << 31

@@ -2,7 +2,17 @@
 
 import numpy as np
 import pytest
-from support import MY3, UNLIKE_ON_VULKAN, every_format, format_from, is_lavapipe, unlike_formats
+from checking import STORAGE, run_checks, run_in_turn
+from support import (
+    IN_EVERY_SHADER,
+    MY3,
+    UNLIKE,
+    UNLIKE_ON_VULKAN,
+    every_format,
+    format_from,
+    is_lavapipe,
+    unlike_formats,
+)
 
 import qgen
 from qgen.codegen.lowering import decoder
@@ -12,7 +22,6 @@ from qgen.runtime.verify.checks import CHECKS
 
 pytestmark = pytest.mark.every_back_end
 
-FEW_SHADERS = ("repack", "dequantize", "look_up", "experts", "invariance")  # with one MMVQ and one MMQ
 FAR_LEVELS = """
     format FAR
     block 32
@@ -55,24 +64,21 @@ USERS_FORMATS = {
 }
 
 
-def run_checks(fmt, device):
-    for check in CHECKS.values():
-        check(fmt, device)
-
-
 @every_format
 def test_built_in_format(fmt, device):
-    if is_lavapipe(device) and fmt.name not in UNLIKE_ON_VULKAN:
-        for name in FEW_SHADERS:
-            CHECKS[name](fmt, device)
-    else:
+    if fmt.name in (IN_EVERY_SHADER if is_lavapipe(device) else UNLIKE):
         run_checks(fmt, device)
+    elif is_lavapipe(device) and fmt.name in UNLIKE_ON_VULKAN:
+        run_checks(fmt, device, (*STORAGE, "levels", "offsets", "experts"))
+    else:
+        run_in_turn(fmt, device)
 
 
 @unlike_formats
 @pytest.mark.parametrize("any_device", ["emulator/sm_75", "vulkan:0/dots"], indirect=True)
 def test_the_portable_kernels(fmt, any_device):
-    run_checks(fmt, any_device)
+    is_brief = is_lavapipe(any_device) and fmt.name not in IN_EVERY_SHADER
+    run_checks(fmt, any_device, ("levels", "offsets") if is_brief else CHECKS)
 
 
 @pytest.mark.gpu
@@ -85,8 +91,11 @@ def test_older_architectures_as_ptx(fmt, any_device):
 @pytest.mark.parametrize("text", USERS_FORMATS.values(), ids=USERS_FORMATS)
 def test_a_users_format(text, tmp_path, device):
     fmt = format_from(text, tmp_path)
-    for name in (*FEW_SHADERS, "offsets") if is_lavapipe(device) and text is not MY3 else CHECKS:
-        CHECKS[name](fmt, device)
+    if text is MY3:
+        run_checks(fmt, device)
+    else:
+        run_in_turn(fmt, device)
+        CHECKS["offsets"](fmt, device)
 
 
 def test_a_byte_table_that_is_too_large_for_shared_memory(tmp_path, device):
@@ -96,7 +105,7 @@ def test_a_byte_table_that_is_too_large_for_shared_memory(tmp_path, device):
     )
     fmt = format_from(text, tmp_path)
     assert device.target.lower(fmt).strategy.title.endswith(" in global memory")
-    run_checks(fmt, device)
+    run_checks(fmt, device, (*STORAGE, "levels") if is_lavapipe(device) else CHECKS)
 
 
 def test_the_check_of_offsets_fails_if_the_f16_kernel_lets_them_cancel(tmp_path, monkeypatch):

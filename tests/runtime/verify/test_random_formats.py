@@ -4,11 +4,11 @@ import os
 
 import numpy as np
 import pytest
+from checking import run_in_turn
 from random_specs import random_spec
-from support import assert_same_bits, format_from, is_lavapipe, open_or_skip
+from support import assert_same_bits, format_from, open_or_skip
 
 from qgen.codegen.cases import gaussian_tokens
-from qgen.runtime.verify.checks import CHECKS
 
 pytestmark = pytest.mark.every_back_end
 
@@ -48,5 +48,4 @@ def test_it_quantizes_well_and_its_bytes_round_trip(seed, tmp_path):
 @pytest.mark.parametrize("seed", range(COUNT))
 def test_its_kernels_pass(seed, tmp_path, device):
     fmt = format_from(random_spec(seed), tmp_path)
-    for check in (CHECKS["dequantize"], CHECKS["experts"]) if is_lavapipe(device) else CHECKS.values():
-        check(fmt, open_or_skip(device.name, "dots" if "vulkan" in device.name else "sm_75") if seed % 2 else device)
+    run_in_turn(fmt, open_or_skip(device.name, "dots" if "vulkan" in device.name else "sm_75") if seed % 2 else device)

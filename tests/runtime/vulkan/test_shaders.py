@@ -108,7 +108,8 @@ def test_the_cases_at_each_subgroup_size_under_the_validation_layer(bits, chosen
     width = {"LP_NATIVE_VECTOR_WIDTH": str(bits)}
     printed = rerun("-m", "qgen", "check", "Q4_K", "--device", "vulkan:0", **width)
     assert f"subgroups of {bits // 32} " in printed
-    cases = "f16 or ragged or lopsided or twice or no_expert or (a_norm_first and 288) or (weighted_sum and 14-4)"
+    formats = "f16 or ragged" if bits == 256 else "(f16 and Q4_K) or (ragged and Q4_0)"  # no other test has 512
+    cases = f"{formats} or lopsided or twice or no_expert or (a_norm_first and 288) or (weighted_sum and 14-4)"
     files = (f"tests/runtime/test_{name}.py" for name in ("products", "experts", "fusion"))
     printed += rerun("-m", "pytest", "-qs", *files, "-k", f"vulkan and {chosen} and ({cases})", **width)
     assert "Validation" not in printed
