@@ -12,6 +12,7 @@ from torch import nn
 
 from qgen.codegen.errors import Error, MissingExtra
 from qgen.codegen.format import format_with_id
+from qgen.runtime.weights import shared_staging
 from qgen.torch.hooks import check_hooks_can_move, move_hooks
 from qgen.torch.layers import Linear
 from qgen.torch.offloading import hidden_weights, mark_offloaded
@@ -44,13 +45,14 @@ def pack_gguf_layers(model: nn.Module) -> nn.Module:
         warnings.warn("the model has no quantized layer from a GGUF file, so nothing was packed", stacklevel=2)
     for names in places:
         _check(names[0], model.get_submodule(names[0]))
-    for names in places:
-        old = model.get_submodule(names[0])
-        move_hooks(old, new := _replacement(old))
-        for name in names:
-            if not name:
-                return new
-            model.set_submodule(name, new)
+    with shared_staging():
+        for names in places:
+            old = model.get_submodule(names[0])
+            move_hooks(old, new := _replacement(old))
+            for name in names:
+                if not name:
+                    return new
+                model.set_submodule(name, new)
     if hasattr(model, "_hf_hook"):  # accelerate is moving the model already
         mark_offloaded(model)
     return model
