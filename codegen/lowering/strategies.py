@@ -65,6 +65,27 @@ class Palette(Strategy):
     variant_step: int | None  # what the second variant adds to every byte, if it needs no palette of its own
 
 
+class Halves(NamedTuple):
+    """16 bytes as `middle - below + above`, where `prmt` picks both terms for every code.
+
+    For a code of the other half, it gives copies of an entry's top bit, and the entries allow for that.
+    """
+
+    middle: int
+    below: Array  # uint32 [2], for the codes up to 7
+    above: Array
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class HalvedPalette(Strategy):
+    macro = "halved_palette"
+    plain: Halves
+    flipped: Halves  # for the bytes with their top bits flipped
+    selectors: tuple[Vector, ...]
+    variants: tuple[Number, ...]  # one for each unit
+    variant_step: int  # what the second variant adds to every byte
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ByteTable(Strategy):
     macro = "byte_table"
@@ -122,6 +143,27 @@ def palette(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
         return None
     selectors = tile.vectors(_in_words(_codes(spec, 1), 8), low=0)
     return _palette(spec, tile, "prmt on constants", book.levels[:, :, 0], selectors=selectors)
+
+
+def halved_palette(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
+    """16 levels whose halves do not overlap, as if sorted or with a sign bit. A sum of two picks then gives each."""
+    book = spec.codebook
+    if book.width > 1 or book.levels.shape[1] != 16 or spec.signs or not _variant_picks_palette(spec):
+        return None
+    entries = _bytes_of(spec)[:, :, 0].astype(int)
+    step = _variant_step(entries) if len(entries) > 1 else 0
+    plain, flipped = _halves(entries[0] % 256), _halves(entries[0] + 128)
+    if step is None or not plain or not flipped:
+        return None
+    return HalvedPalette(
+        title="prmt on two halves of constants",
+        multiplier=_widest_multiplier(spec),
+        plain=plain,
+        flipped=flipped,
+        selectors=tile.vectors(_in_words(_codes(spec, 1), 8), low=0),
+        variants=_numbers(tile, book.variant_fields, 8),
+        variant_step=step,
+    )
 
 
 def nibble_grid(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
@@ -245,10 +287,8 @@ def _palette(
     entries[:, : levels.shape[1]] = levels.astype(int) * multiplier
     if applies_signs := bool(spec.signs) and levels.shape[1] <= 4:
         entries[:, 4:] = -entries[:, :4]
-    steps = np.unique(np.diff(entries % 256, axis=0))
-    if entries.shape[1] == 16 and len(steps) == 1 and (np.diff(entries, axis=0) == steps[0]).all():
-        # The variant adds a constant that carries out of no byte: two additions cost less than a new palette.
-        entries, variant_step = entries[:1], int(steps[0])
+    if entries.shape[1] == 16 and (variant_step := _variant_step(entries)) is not None:
+        entries = entries[:1]  # two additions cost less than a new palette
     return Palette(
         title=title,
         multiplier=multiplier,
@@ -259,6 +299,25 @@ def _palette(
         variants=_numbers(tile, spec.codebook.variant_fields, 8),
         variant_step=variant_step,
     )
+
+
+def _variant_step(entries: Array) -> int | None:
+    """What the second variant adds to the first, if that is one constant and carries out of no byte."""
+    steps = np.unique(np.diff(entries % 256, axis=0))
+    return int(steps[0]) if len(steps) == 1 and (np.diff(entries, axis=0) == steps[0]).all() else None
+
+
+def _halves(wanted: Array) -> Halves | None:
+    """`wanted` is 16 unsigned bytes. A code and the one 8 further on share their two entries."""
+    top_bits = np.array(list(product((0, 1), repeat=2))).T[:, :, None]  # [below or above, choice, 1]
+    low, high = wanted.reshape(2, 1, 8)
+    for middle in range(256):
+        entries = np.stack([middle - low, high - middle]) + 255 * top_bits[::-1]
+        fits = (entries >> 7 == top_bits).all(axis=0)  # [choice, code]
+        if fits.any(axis=0).all():
+            below, above = entries[:, fits.argmax(axis=0), np.arange(8)].astype(np.uint8)
+            return Halves(middle, as_words(below), as_words(above))
+    return None
 
 
 def _variant_is_per_unit(spec: Spec) -> bool:

@@ -18,6 +18,7 @@ def _pointer(address: Address) -> str:
 CUDA = Target(
     strategies=(
         strategies.even_steps,
+        strategies.halved_palette,
         strategies.palette,
         strategies.nibble_grid,
         strategies.computed,

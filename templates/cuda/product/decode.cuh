@@ -44,7 +44,7 @@ QGEN_DEVICE uint2 apply_signs(uint2 clear, uint2 set, uint32_t choices) {
     return {prmt(clear.x, set.x, selector), prmt(clear.y, set.y, high_half(selector))};
 }
 
-// Eight nibbles name eight bytes of a palette.
+// Eight nibbles name eight bytes of a palette. Of 8 bytes, one from 8 on gives copies of a byte's top bit.
 QGEN_DEVICE uint2 pick(const uint32_t (&palette)[2], uint32_t nibbles) {
     return {prmt(palette[0], palette[1], nibbles), prmt(palette[0], palette[1], high_half(nibbles))};
 }
