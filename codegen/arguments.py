@@ -88,6 +88,8 @@ PRODUCT = Struct(
         *members(INT, "rows columns tokens experts top_k"),
         Member("type", TYPE, "of x"),
         Member("eps", FLOAT, "of the norm"),
+        Member("gain_offset", FLOAT, "the fused step: what is added to each of the norm's gains"),
+        Member("factor", FLOAT, "the fused step: of what add_result.cuh adds"),
         Member("activation", ACTIVATION),
         Member("id_bytes", INT),
         Member("sharing", DIVISOR, "neighbouring tokens that have the same input"),
@@ -96,7 +98,6 @@ PRODUCT = Struct(
         Member("expert_splits", DIVISOR, "mixed MMVQ: `splits` over `top_k`"),
         Member("teams", DIVISOR, "MMVQ: a thread block's warps, over `splits`"),
         *members(INT, "tile_tokens token_tiles", "a thread block multiplies one tile of tokens"),
-        Member("tile_divisor", DIVISOR, "`tile_tokens` again, for the kernels that prepare tokens"),
         *members(INT, "stages weight_stages", "Hopper's MMQ: those of the tokens and of the weights in shared memory"),
         Member("staged_at", INT, "Hopper's MMQ: where in shared memory the results pass through"),
         Member("stride", INT, "Hopper's MMQ: from one of a thread block's tiles to its next"),
@@ -110,7 +111,7 @@ PRODUCT = Struct(
         Member("ids_are_settled", INT, "mixed MMVQ: whether the ids are int32, and complete before it can start"),
         Member("first_place", INT, "of its thread blocks, in a launch of several products (segments.cuh)"),
         Member("is_ragged", INT, "whether y, or an operand like it, has a token that is not aligned to 4 values"),
-        Member("is_plain", INT, "whether the epilogue has at most a SiLU gate and a residual, and y is aligned"),
+        Member("is_plain", INT, "Vulkan: whether the epilogue leaves the sums as they are, and y is aligned"),
     ),
 )
 

@@ -38,6 +38,13 @@ class Member(NamedTuple):
     length: int | None = None  # of an array
 
 
+class Fact(NamedTuple):
+    """What is known of a member when a kernel is compiled."""
+
+    name: str
+    value: int | None  # None stands for any value but 0
+
+
 @dataclass(frozen=True, eq=False)
 class Struct:
     """Calling it makes its ctypes mirror, with zeros in the members that are not named."""

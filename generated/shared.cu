@@ -33,7 +33,8 @@ QGEN_KERNEL(qgen_add_splits, qgen::Product, QGEN_THREADS(256)) {
 
 QGEN_KERNEL(qgen_prepare_f16, qgen::Product, QGEN_REGISTERS(32)) {
     using namespace qgen;
-    prepare_f16<false, OwnPlace>(arguments);
+    static_assert(Window<false, false>::PANEL_BYTES == 1024);
+    prepare_f16<false, false, OwnPlace>(arguments);
 }
 
 QGEN_KERNEL(qgen_prepare_int8_g16, qgen::Product, QGEN_REGISTERS(32)) {

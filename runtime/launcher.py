@@ -9,10 +9,10 @@ from qgen.codegen.arguments import ACTIVATION, DIVISOR, GATHER, MAX_DIMENSIONS, 
 from qgen.codegen.errors import Error
 from qgen.runtime.arrays import Kind, Layout
 from qgen.runtime.device import Device
-from qgen.runtime.problem import Plan, round_up
+from qgen.runtime.problem import Plan, Problem, round_up
 
 _DIVISORS = {member.name for member in PRODUCT.members if member.type is DIVISOR}
-_PLAIN = {"x", "ids", "norm", "mix", "residual", "y"}  # the operands that the epilogue's PlainEnding provides for
+_PLAIN = {"x", "ids", "norm", "y"}  # the operands that do not concern the epilogue
 
 
 class _Call(NamedTuple):
@@ -42,8 +42,10 @@ class Launcher:
                 self._copies.append((index, layout, at))
                 self.scratch_bytes = at + math.prod(layout.shape) * layout.item_bytes
                 used[name] = Layout.contiguous(layout.shape, layout.dtype)
+        problem = with_layouts(plan.problem, layouts)
+        assert problem == plan.problem or not plan.problem.dtypes, "the plan's kernels may be compiled for other arrays"
         firsts = list(accumulate((segment.rows for segment in plan.problem.segments[:-1]), initial=0))
-        parts = [_product(plan, index, first, used, members) for index, first in enumerate(firsts)]
+        parts = [_product(problem, index, {**own, **members}, used) for index, own in enumerate(plan.members)]
         self._arguments = (PRODUCT.ctype * len(parts))(*parts)
         # For each segment: each pointer's place among the pointers, its name, and what the segment adds to it.
         self._shifts = [
@@ -114,28 +116,40 @@ def _has_rows(name: str) -> bool:
     return OPERANDS[name].axes in (Axes.ROWS, Axes.Y)
 
 
-def _product(
-    plan: Plan, index: int, first_row: int, layouts: Mapping[str, Layout], members: Mapping[str, float]
-) -> Any:
-    """One segment's struct, with all but its pointers."""
-    problem, x, rows = plan.problem, layouts.get("x"), plan.problem.segments[index].rows
-    own_type = TYPE.values.index(layouts["x" if x else "y"].dtype)
-    numbers: dict[str, Any] = {name: getattr(problem, name) for name in ("columns", "tokens", "experts", "top_k")}
-    numbers |= {"rows": rows, "type": own_type, "is_ragged": False, **plan.members[index], **members}
-    numbers["activation"] = ACTIVATION.values.index(problem.activation or "ungated")
+def with_layouts(problem: Problem, layouts: Mapping[str, Layout]) -> Problem:
+    """The problem with what its operands' layouts tell, which a back end may compile into its kernels."""
+    starts = [segment.rows for segment in problem.segments]
     for name, layout in layouts.items():
-        if OPERANDS[name].has_own_type:
-            numbers[f"{name}_type"] = TYPE.values.index(layout.dtype) ^ own_type
         if OPERANDS[name].axes is Axes.Y:
-            stride = (_token_stride(layout) or 0) // layout.item_bytes
-            numbers[f"{name}_gap"] = stride - rows
-            numbers["is_ragged"] |= bool(stride % 4 or (layout.phase // layout.item_bytes + first_row) % 4)
-    is_aligned, is_final = rows % 4 == 0 and not numbers["is_ragged"], "unmixed_at" not in numbers
-    numbers["is_plain"] = set(layouts) <= _PLAIN and problem.activation in (None, "silu") and is_aligned and is_final
-    if ids := layouts.get("ids"):
-        numbers["id_bytes"] = ids.item_bytes
-    if x:
-        numbers["x_stride"], numbers["sharing"] = _token_stride(x), problem.tokens // math.prod(x.shape[:-1])
+            starts += [(_token_stride(layout) or 0) // layout.item_bytes, layout.phase // layout.item_bytes]
+    return problem._replace(
+        dtypes=tuple(sorted((name, layout.dtype) for name, layout in layouts.items())),
+        is_ragged=any(start % 4 for start in starts),
+        shares_inputs="x" in layouts and math.prod(layouts["x"].shape[:-1]) != problem.tokens,
+    )
+
+
+def members_given(problem: Problem, segment: int) -> dict[str, int]:
+    """The members of a segment's struct that follow from a problem whose dtypes are known."""
+    dtypes = dict(problem.dtypes)
+    numbers = {name: getattr(problem, name) for name in ("columns", "tokens", "experts", "top_k", "is_ragged")}
+    numbers["rows"], numbers["sharing"] = problem.segments[segment].rows, problem.sharing
+    numbers["type"] = own_type = TYPE.values.index(dtypes.get("x", dtypes["y"]))
+    numbers["activation"] = ACTIVATION.values.index(problem.activation or "ungated")
+    numbers["id_bytes"] = {"int32": 4, "int64": 8, None: 0}[dtypes.get("ids")]
+    typed = [name for name in dtypes if OPERANDS[name].has_own_type]
+    return numbers | {f"{name}_type": TYPE.values.index(dtypes[name]) ^ own_type for name in typed}
+
+
+def _product(problem: Problem, segment: int, members: Mapping[str, float], layouts: Mapping[str, Layout]) -> Any:
+    """One segment's struct, with all but its pointers."""
+    numbers: dict[str, Any] = {**members_given(problem, segment), **members}
+    numbers["is_plain"] = set(layouts) <= _PLAIN and not problem.activation and not problem.is_ragged
+    for name, layout in layouts.items():
+        if OPERANDS[name].axes is Axes.Y:
+            numbers[f"{name}_gap"] = (_token_stride(layout) or 0) // layout.item_bytes - numbers["rows"]
+    if x := layouts.get("x"):
+        numbers["x_stride"] = _token_stride(x)
     return PRODUCT(**{name: divisor(number) if name in _DIVISORS else number for name, number in numbers.items()})
 
 

@@ -42,10 +42,17 @@ class Problem(NamedTuple):
     operands: frozenset[str] = frozenset()  # the names of the optional ones that are present
     top_k: int = 1  # the experts of a token
     shares_inputs: bool = False  # whether it is known that all of those get the same input
+    dtypes: tuple[tuple[str, str], ...] = ()  # of each operand, x and y among them, or nothing if they are not known
+    is_ragged: bool = False  # whether y, or an operand like it, has a token that is not aligned to 4 values
 
     @property
     def segments(self) -> tuple[Segment, ...]:
         return Segment(self.format, self.rows), *self.beside
+
+    @property
+    def sharing(self) -> int:
+        """The neighbouring tokens that are known to have the same input."""
+        return self.top_k if self.shares_inputs else 1
 
     @property
     def gated(self) -> bool:

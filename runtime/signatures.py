@@ -8,7 +8,7 @@ from qgen.codegen.arguments import FLOAT_TYPES, MAX_EXPERTS, OPERANDS, Axes
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format
 from qgen.runtime.arrays import Layout
-from qgen.runtime.launcher import is_readable
+from qgen.runtime.launcher import is_readable, with_layouts
 from qgen.runtime.problem import Problem, Segment
 from qgen.runtime.weights import MAX_LENGTH
 
@@ -60,9 +60,8 @@ class Signature(NamedTuple):
             beside=tuple(beside),
             operands=frozenset(layouts) - {"x", "y"},
             top_k=pairs[-1] if ids else 1,
-            shares_inputs=bool(ids and x.shape[:-1] != ids.shape),
         )
-        return problem, layouts
+        return with_layouts(problem, layouts), layouts
 
 
 def check_tokens(x: Layout, columns: int) -> None:

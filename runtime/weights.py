@@ -41,6 +41,12 @@ def packed_shape(format: Format, packed: Array) -> tuple[int, ...]:
     return *packed.shape[:-1], columns
 
 
+def from_strip(matrix: Any, strip: int, decoder: Decoder, columns: int) -> Any:
+    """The struct Matrix for what follows the first so many strips of another."""
+    tiles = (matrix.tiles or 0) + strip * divide_up(columns, TILE_COLUMNS) * decoder.tile.size
+    return MATRIX(tiles=tiles, row_scales=(matrix.row_scales or 0) + strip * TILE_ROWS * _ROW_SCALE_BYTES)
+
+
 class _Layout(NamedTuple):
     """A buffer holds all tiles, then the rows' scales, then their headers as they were stored."""
 
@@ -148,9 +154,8 @@ class Weights:
     def _matrix(self, index: int, first_row: int = 0) -> Any:
         """The struct Matrix, from one matrix of a stack on, and in it from a row on that begins a strip."""
         layout, start = self._layout, self.buffer.pointer
-        strip = index * layout.strips + first_row // TILE_ROWS
-        row_scales = start + layout.row_scales_at + strip * TILE_ROWS * _ROW_SCALE_BYTES
-        return MATRIX(tiles=start + strip * layout.strip_bytes, row_scales=row_scales)
+        whole = MATRIX(tiles=start, row_scales=start + layout.row_scales_at)
+        return from_strip(whole, index * layout.strips + first_row // TILE_ROWS, self.decoder, self.columns)
 
     def __repr__(self) -> str:
         return f"<Weights {self.format.name} {' x '.join(map(str, self.shape))} on {self.device.name}>"

@@ -24,13 +24,6 @@ QGEN_DEVICE void add_splits(const Product &p) {
         }
         return sum;
     };
-    if (p.is_plain && !p.activation && token < p.tokens &&
-        row < p.rows) {  // the usual case, decided while there is time
-        PlainEnding ending;
-        wait_for_inputs();
-        if (p.residual) ending.fetch(p, token, row);
-        return ending.finish(p, token, row, false, p.residual, sum_of);
-    }
     wait_for_inputs();
     if (token < p.tokens) finish(p, 0, token, row, sum_of);
 }

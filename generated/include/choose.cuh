@@ -58,16 +58,21 @@ template <class Visit> QGEN_DEVICE void each_logit(const Choice &c, int sequence
     }
 }
 
-QGEN_DEVICE void add_rests(const Choice &c, int sequence, Range fours) {
+// Makes them the model's logits.
+QGEN_DEVICE void complete_logits(const Choice &c, int sequence, Range fours) {
     float4 *logits = reinterpret_cast<float4 *>(c.logits + int64_t(sequence) * c.stride);
-    const float4 *rests = reinterpret_cast<const float4 *>(c.rests + int64_t(sequence) * c.stride);
+    const float4 *rests = reinterpret_cast<const float4 *>(c.rests) + int64_t(sequence) * (c.stride / 4);
+    const float factor = c.divisor ? reciprocal(c.divisor) : 1;
     QGEN_ROLLED for (int first = fours.begin + threadIdx.x; first < fours.end; first += FOURS_AT_ONCE * blockDim.x) {
         float4 a[FOURS_AT_ONCE] = {}, b[FOURS_AT_ONCE] = {};
         QGEN_UNROLL for (int i = 0; i < FOURS_AT_ONCE; i++)
-            if (const int four = first + i * blockDim.x; four < fours.end) a[i] = logits[four], b[i] = rests[four];
-        QGEN_UNROLL for (int i = 0; i < FOURS_AT_ONCE; i++)
             if (const int four = first + i * blockDim.x; four < fours.end)
-                logits[four] = {a[i].x + b[i].x, a[i].y + b[i].y, a[i].z + b[i].z, a[i].w + b[i].w};
+                a[i] = logits[four], b[i] = c.rests ? rests[four] : float4{};
+        QGEN_UNROLL for (int i = 0; i < FOURS_AT_ONCE; i++) {
+            float4 v = (a[i] + b[i]) * factor;
+            if (c.cap) v = {capped(v.x, c.cap), capped(v.y, c.cap), capped(v.z, c.cap), capped(v.w, c.cap)};
+            if (const int four = first + i * blockDim.x; four < fours.end) logits[four] = v;
+        }
     }
 }
 
@@ -80,10 +85,13 @@ QGEN_DEVICE void choose(const Choice &c) {
     const int bans = load4(&c.sampling->ban_count), written = load4(&c.sequences[sequence].written);
     const float penalty = as_float(load4(&c.sampling->penalty));
     const uint32_t *seen = c.seen + int64_t(sequence) * (c.stride / 32);
-    if (c.rests) add_rests(c, sequence, fours);
-    if (c.rests && bans) sync_threads();
+    if (c.rests || c.divisor || c.cap) {
+        complete_logits(c, sequence, fours);
+        if (bans) sync_threads();
+    }
     QGEN_ROLLED for (int i = threadIdx.x; i < bans; i += blockDim.x)
-        if (const Ban ban = c.sampling->bans[i]; written < ban.steps && ban.token / 4 >= fours.begin && ban.token / 4 < fours.end)
+        if (const Ban ban = c.sampling->bans[i];
+            written < ban.steps && ban.token / 4 >= fours.begin && ban.token / 4 < fours.end)
             c.logits[int64_t(sequence) * c.stride + ban.token] = negative_infinity();
     if (bans) sync_threads();
     Best best;

@@ -15,6 +15,10 @@ QGEN_DEVICE float4 load_rows(const Product &p, const uint8_t *values, int own_ty
     return {at(0), at(1), at(2), at(3)};
 }
 
+QGEN_DEVICE void prefetch_rows(const Product &p, const uint8_t *values, int own_type, int64_t index) {
+    prefetch_to_l1(values + index * type_bytes(p.type_of(own_type)));
+}
+
 QGEN_DEVICE float times_sigmoid(float v, float logit) { return v * reciprocal(1 + exponential(-logit)); }
 
 // The result `v` under its gate `g`. The comparisons let a NaN through.
@@ -28,10 +32,30 @@ QGEN_DEVICE float gated(Activation activation, float v, float g) {
     return v * times_sigmoid(g, logit);
 }
 
-// Adds the residual, and writes as many of the four rows as there are. Here a token is one of y's.
-QGEN_DEVICE void store_result(const Product &p, int64_t token, int row, float4 v) {
-    if (p.residual) v = v + load_rows(p, p.residual, p.residual_type, index_in(p, p.residual_gap, token, row), row);
+// Four rows of the residual, if there is one. Here a token is one of y's.
+class Residual {
+  public:
+    // This waits for no load, unless the rows are not aligned.
+    QGEN_DEVICE void fetch(const Product &p, int64_t token, int row) {
+        if (!p.residual) return;
+        const int64_t index = index_in(p, p.residual_gap, token, row);
+        if (is_aligned(p)) return values.load(p.type_of(p.residual_type), p.residual, index);
+        const float4 v = load_rows(p, p.residual, p.residual_type, index, row);
+        values.raw = {as_bits(v.x), as_bits(v.y), as_bits(v.z), as_bits(v.w)};
+    }
+
+    QGEN_DEVICE float4 added_to(const Product &p, float4 v) const {
+        return p.residual ? v + values.convert(is_aligned(p) ? p.type_of(p.residual_type) : FLOAT32) : v;
+    }
+
+  private:
+    FourValues values = {};
+};
+
+// Adds the residual, and writes as many of the four rows as there are.
+QGEN_DEVICE void store_result(const Product &p, int64_t token, int row, float4 v, const Residual &residual) {
     const int64_t index = index_in(p, p.y_gap, token, row);
+    v = residual.added_to(p, v);
     if (is_aligned(p)) return store_aligned_four(p.type_of(p.y_type), p.y, index, v);
     const float values[] = {v.x, v.y, v.z, v.w};
     QGEN_UNROLL for (int i = 0; i < 4; i++)
@@ -42,83 +66,76 @@ QGEN_DEVICE float4 *unmixed(const Product &p, int64_t token, int row) {
     return p.in_scratch<float4>(p.unmixed_at) + (token * p.strips() * TILE_ROWS + row) / 4;
 }
 
-// Passes a token's finished rows on: to y, or to mix.cuh.
-QGEN_DEVICE void deliver(const Product &p, int64_t token, int row, float4 v) {
-    if (p.unmixed_at)
-        *unmixed(p, token, row) = v;
-    else
-        store_result(p, token, row, v);
-}
-
-QGEN_DEVICE float4 gated(Activation activation, float4 v, float4 g) {
-    return {gated(activation, v.x, g.x), gated(activation, v.y, g.y), gated(activation, v.z, g.z),
-            gated(activation, v.w, g.w)};
-}
-
-// The usual case, p.is_plain, in few instructions that lie together.
-struct PlainEnding {
-    FourValues residual = {};
-
+// One token's four rows on their way out: to y, or to mix.cuh. fetch() should come well before deliver().
+class Delivery {
+  public:
     QGEN_DEVICE void fetch(const Product &p, int64_t token, int row) {
-        residual.load(p.type_of(p.residual_type), p.residual, index_in(p, p.residual_gap, token, row));
+        if (!p.unmixed_at) residual.fetch(p, token, row);
     }
-    template <class Sums>
-    QGEN_DEVICE void finish(const Product &p, int64_t token, int row, bool has_gate, bool has_residual,
-                            Sums sum_of) const {
-        float4 v = sum_of(0);
-        if (has_gate) v = gated(SILU, v, sum_of(1));
-        if (has_residual) v = v + residual.convert(p.type_of(p.residual_type));
-        store_aligned_four(p.type_of(p.y_type), p.y, index_in(p, p.y_gap, token, row), v);
+
+    QGEN_DEVICE void deliver(const Product &p, int64_t token, int row, float4 v) const {
+        if (p.unmixed_at)
+            *unmixed(p, token, row) = v;
+        else
+            store_result(p, token, row, v, residual);
     }
+
+  private:
+    Residual residual;
 };
 
-QGEN_DEVICE void finish_any(const Product &p, int expert, int64_t token, int row, float4 v, float4 g) {
-    const int64_t bias_index = index_in(p, 0, expert, row), index = index_in(p, p.gate_sums_gap, token, row);
-    if (p.bias) v = v + load_rows(p, p.bias, p.bias_type, bias_index, row);
-    if (p.activation != UNGATED) {
-        if (QGEN_RARELY(p.gate_sums)) g = load_rows(p, p.gate_sums, p.gate_sums_type, index, row);
-        if (QGEN_RARELY(p.gate_bias)) g = g + load_rows(p, p.gate_bias, p.gate_bias_type, bias_index, row);
-        v = gated(p.activation, v, g);
+// The biases and the gate of four rows of one expert, for any number of tokens.
+class Finishing {
+  public:
+    QGEN_DEVICE Finishing(const Product &p, int expert, int row) : row(row) {
+        const int64_t index = index_in(p, 0, expert, row);
+        if (p.bias) bias = load_rows(p, p.bias, p.bias_type, index, row);
+        if (p.gate_bias) gate_bias = load_rows(p, p.gate_bias, p.gate_bias_type, index, row);
     }
-    deliver(p, token, row, v);
-}
 
-// `sum_of(0)` gives the rows' sums, and `sum_of(1)` those of the gate.
+    // `sum_of(0)` gives the rows' sums, and `sum_of(1)` those of the gate.
+    template <class Sums> QGEN_DEVICE float4 result(const Product &p, int64_t token, Sums sum_of) const {
+        const float4 v = p.bias ? sum_of(0) + bias : sum_of(0);
+        if (p.activation == UNGATED) return v;
+        const int64_t index = index_in(p, p.gate_sums_gap, token, row);
+        float4 g = p.gate_sums ? load_rows(p, p.gate_sums, p.gate_sums_type, index, row) : sum_of(1);
+        if (p.gate_bias) g = g + gate_bias;
+        return {gated(p.activation, v.x, g.x), gated(p.activation, v.y, g.y), gated(p.activation, v.z, g.z),
+                gated(p.activation, v.w, g.w)};
+    }
+
+  private:
+    float4 bias = {}, gate_bias = {};
+    int row;
+};
+
 template <class Sums> QGEN_DEVICE void finish(const Product &p, int expert, int64_t token, int row, Sums sum_of) {
     if (row >= p.rows) return;
-    PlainEnding ending;
-    if (p.is_plain && p.residual) ending.fetch(p, token, row);
-    const float4 v = sum_of(0), g = p.gated() ? sum_of(1) : float4{};
-    if (QGEN_RARELY(!p.is_plain)) return finish_any(p, expert, token, row, v, g);
-    ending.finish(p, token, row, p.activation, p.residual, [&](int matrix) { return matrix ? g : v; });
+    const Finishing finishing(p, expert, row);
+    Delivery delivery;
+    delivery.fetch(p, token, row);
+    delivery.deliver(p, token, row, finishing.result(p, token, sum_of));
 }
 
 // The same for every `step`th of some lines of a tile. `token_of` takes a line, and `sum_of` a line and the matrix.
-// A plain product has a loop of its own, which keeps many loads in flight and has no branch but on types.
+// A kernel without facts has the code for every operand here, which is too long to be repeated often.
 template <class Tokens, class Sums>
 QGEN_DEVICE void finish_tokens(const Product &p, int expert, Range lines, int step, int row, Tokens token_of,
                                Sums sum_of) {
-    constexpr int IN_FLIGHT = 8;
-    const auto sums_of = [&](int n) { return [=](int matrix) { return sum_of(n, matrix); }; };
+    constexpr int MOST_IN_FLIGHT = HAS_FACTS ? 8 : 2;
+    const int in_flight = smaller(MOST_IN_FLIGHT, p.residual && !p.unmixed_at ? 8 : p.activation ? 2 : 4);
     if (row >= p.rows) return;
-    if (QGEN_RARELY(!p.is_plain || (p.activation && p.residual))) {
-        QGEN_ROLLED for (int n = lines.begin; n < lines.end; n += step)
-            finish_any(p, expert, token_of(n), row, sum_of(n, 0), p.gated() ? sum_of(n, 1) : float4{});
-    } else if (p.activation) {
-        QGEN_IN_TWOS for (int n = lines.begin; n < lines.end; n += step)
-            PlainEnding().finish(p, token_of(n), row, true, false, sums_of(n));
-    } else if (!p.residual) {
-        QGEN_IN_FOURS for (int n = lines.begin; n < lines.end; n += step)
-            PlainEnding().finish(p, token_of(n), row, false, false, sums_of(n));
-    } else {
-        QGEN_ROLLED for (int first = lines.begin; first < lines.end; first += IN_FLIGHT * step) {
-            PlainEnding endings[IN_FLIGHT];
-            QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++)
-                if (const int n = first + i * step; n < lines.end) endings[i].fetch(p, token_of(n), row);
-            QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++)
-                if (const int n = first + i * step; n < lines.end)
-                    endings[i].finish(p, token_of(n), row, false, true, sums_of(n));
-        }
+    const Finishing finishing(p, expert, row);
+    QGEN_ROLLED for (int first = lines.begin; first < lines.end; first += in_flight * step) {
+        Delivery deliveries[MOST_IN_FLIGHT];
+        float4 results[MOST_IN_FLIGHT];
+        int tokens[MOST_IN_FLIGHT];
+        const auto line = [&](int i) { return first + i * step < lines.end ? first + i * step : first; };
+        QGEN_UNROLL for (int i = 0; i < in_flight; i++) deliveries[i].fetch(p, tokens[i] = token_of(line(i)), row);
+        QGEN_UNROLL for (int i = 0; i < in_flight; i++)
+            results[i] = finishing.result(p, tokens[i], [&](int matrix) { return sum_of(line(i), matrix); });
+        QGEN_UNROLL for (int i = 0; i < in_flight; i++)
+            if (first + i * step < lines.end) deliveries[i].deliver(p, tokens[i], row, results[i]);
     }
 }
 

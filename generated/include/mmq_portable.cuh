@@ -29,6 +29,7 @@ template <class F, class Sums> QGEN_DEVICE void mmq_portable(const Product &p, u
               {first, smaller(first + Sums::STRIPS, p.all_strips())}, output.panels);
     const uint32_t *table = table_copy.finish(table_memory);
     Sums sums(p, output.tokens.expert, first);
+    const int columns = shuffle(kept_in_register(p.columns), 0);  // as a fact, it would remove the branches of `Sums`
     wait_for_inputs();
     request(output.panels.begin);
 
@@ -37,7 +38,7 @@ template <class F, class Sums> QGEN_DEVICE void mmq_portable(const Product &p, u
         ring.take(w);  // waits for all of this thread's copies, so for its share of the tokens too
         sync_threads();
         if (panel + 1 < output.panels.end) request(panel + 1);
-        sums.multiply(w, stage_of(panel), table, output.tokens.count, p.columns - TILE_COLUMNS * panel);
+        sums.multiply(w, stage_of(panel), table, output.tokens.count, columns - TILE_COLUMNS * panel);
     }
 
     let_next_kernel_start();

@@ -98,6 +98,8 @@ template <int TOKENS, int STRIPS, int THREADS, int TEAMS = 1> struct OutputTile 
         wait_for_cluster();
         if (p.parts == 2)
             add_share<2>(p, staged);
+        else if (HAS_FACTS && p.parts <= 4)
+            add_share<4>(p, staged);
         else
             add_share<8>(p, staged);
         arrive_in_cluster_unordered();

@@ -79,27 +79,38 @@ QGEN_DEVICE void each_own_result(const Product &p, const TokenTile &tile, Range 
     }
 }
 
-// The end of the kernel would otherwise wait for it.
-template <int TOKENS> QGEN_DEVICE void prefetch_residual(const Product &p, const TokenTile &tile, Range strips) {
-    if (!p.residual || p.routes_at || p.unmixed_at) return;
+// The end of the kernel would otherwise wait for the biases and the residual.
+template <int TOKENS> QGEN_DEVICE void prefetch_addends(const Product &p, const TokenTile &tile, Range strips) {
+    const bool adds_residual = p.residual && !p.routes_at && !p.unmixed_at;
+    if (!adds_residual && !p.bias && !p.gate_bias) return;
     each_own_result<TOKENS>(p, tile, strips, [&](int n, int row, int) {
-        const int64_t index = index_in(p, p.residual_gap, tile.first + n, row);
-        prefetch_to_l1(p.residual + index * type_bytes(p.type_of(p.residual_type)));
+        if (adds_residual)
+            prefetch_rows(p, p.residual, p.residual_type, index_in(p, p.residual_gap, tile.first + n, row));
+        if (p.bias) prefetch_rows(p, p.bias, p.bias_type, index_in(p, 0, tile.expert, row));
+        if (p.gate_bias) prefetch_rows(p, p.gate_bias, p.gate_bias_type, index_in(p, 0, tile.expert, row));
     });
 }
 
-template <int TOKENS>
-QGEN_DEVICE void add_own_splits(const Product &p, const TokenTile &tile, const float *results, Range strips) {
+// Adds up the splits' results for some four rows, in order. It is what `finish` takes as `sum_of`.
+template <int TOKENS> struct SplitSums {
+    const float4 *first;
+    int splits, strips;
+
+    QGEN_DEVICE float4 operator()(int matrix) const {
+        float4 sum = {};
+        QGEN_IN_FOURS for (int split = 0; split < splits; split++)
+            sum = sum + first[(split * strips + matrix) * TOKENS * 4];
+        return sum;
+    }
+};
+
+// Calls `end` with a token's place in the tile, the first of four rows, and their SplitSums.
+template <int TOKENS, class End>
+QGEN_DEVICE void add_own_splits(const Product &p, const TokenTile &tile, const float *results, Range strips, End end) {
     let_next_kernel_start();
     sync_threads();
     each_own_result<TOKENS>(p, tile, strips, [&](int n, int row, int at) {
-        finish(p, tile.expert, tile.token(p, n), row, [&](int matrix) {
-            const float4 *from = reinterpret_cast<const float4 *>(results) + at + matrix * TOKENS * 4;
-            float4 sum = {};
-            QGEN_IN_FOURS for (int split = 0; split < p.splits; split++)
-                sum = sum + from[split * strips.size() * TOKENS * 4];
-            return sum;
-        });
+        end(n, row, SplitSums<TOKENS>{reinterpret_cast<const float4 *>(results) + at, p.splits, strips.size()});
     });
 }
 
@@ -115,6 +126,7 @@ QGEN_DEVICE void prefetch_unsorted(const Product &p, int token, bool is_first_sh
 
 // `place` is this thread block's among those of the product.
 template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Product &p, uint32_t place = blockIdx.x) {
+    constexpr int TOKENS = Columns::TOKENS;
     if (!p.late && !p.ids) let_next_kernel_start();
     const TableCopy<F> table_copy;
     const MmvqWork work(p, place);
@@ -122,7 +134,7 @@ template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Produc
     uint8_t *rings = shared_memory() + F::SHARED_TABLE_BYTES, *quantized = rings + warp_count() * Ring::BYTES;
     float *results = reinterpret_cast<float *>(quantized + p.panels() * Columns::SHARED_BYTES_A_BLOCK);
 
-    if (Columns::TOKENS == 1 && p.ids && !p.norm) prefetch_unsorted(p, p.shares.quotient(place), work.share == 0);
+    if (TOKENS == 1 && p.ids && !p.norm) prefetch_unsorted(p, p.shares.quotient(place), work.share == 0);
     const TokenTile tile(p, p.shares.quotient(place));
     if (tile.count == 0) {
         if (!p.routes_at && work.share == 0 && warp_index() == 0) store_unrouted(p, tile.first, id_of(p, tile.first));
@@ -136,9 +148,11 @@ template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Produc
     wait_for_inputs();
 
     columns.start(p, panels.begin);
-    prefetch_residual<Columns::TOKENS>(p, tile, work.block_strips);
+    prefetch_addends<TOKENS>(p, tile, work.block_strips);
     multiply_strips<F>(p, work, panels, tile.expert, columns, ring, table, results);
-    add_own_splits<Columns::TOKENS>(p, tile, results, work.block_strips);
+    add_own_splits<TOKENS>(p, tile, results, work.block_strips, [&](int n, int row, SplitSums<TOKENS> sum_of) {
+        finish(p, tile.expert, tile.token(p, n), row, sum_of);
+    });
 }
 
 }  // namespace qgen

@@ -14,6 +14,11 @@ QGEN_DEVICE float inverse_rms(float squares, int count, float eps) {
     return inverse_root(multiply_add(squares, reciprocal(float(count)), eps));
 }
 
+QGEN_DEVICE void convert_gains(const EightValues &raw, Type type, float offset, float (&gains)[8]) {
+    raw.convert(type, gains);
+    QGEN_UNROLL for (int i = 0; i < 8; i++) gains[i] += offset;
+}
+
 // The gains are weights as a rule, and so are seldom in the cache.
 QGEN_DEVICE void prefetch_gains(const Product &p) {
     if (const int64_t at = 128 * thread_in_grid(); p.norm && at < p.columns * type_bytes(p.type_of(p.norm_type)))
@@ -34,7 +39,7 @@ struct GainedValues {
     }
     QGEN_DEVICE void convert(const Product &p, float (&v)[8], float factor = 1) const {
         float g[8];
-        raw.convert(p.type, v), gains.convert(p.type_of(p.norm_type), g);
+        raw.convert(p.type, v), convert_gains(gains, p.type_of(p.norm_type), p.gain_offset, g);
         QGEN_UNROLL for (int i = 0; i < 8; i++) v[i] = v[i] * factor * g[i];
     }
 };

@@ -12,7 +12,7 @@ struct alignas(16) Place {
     int64_t at;  // the places of the tiles before that one, times the panels
 
     QGEN_DEVICE Place(const Product &p, int index)
-        : index(index), line(p.tile_divisor.remainder(index)), at(int64_t(index - line) * p.panels()) {}
+        : index(index), line(uint32_t(index) % p.tile_tokens), at(int64_t(index - line) * p.panels()) {}
 };
 
 struct OwnPlace {

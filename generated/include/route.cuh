@@ -57,7 +57,7 @@ class Router {
         int *warp_tiles = ends + p.experts, used = 0;
         QGEN_ROLLED for (int first = 0; first < p.experts; first += blockDim.x) {
             const int expert = first + threadIdx.x, count = expert < p.experts ? next[expert] + ends[expert] : 0;
-            const int own = p.tile_divisor.quotient(count + p.tile_tokens - 1), running = running_sum_of_warp(own);
+            const int own = divide_up(count, p.tile_tokens), running = running_sum_of_warp(own);
             if (first) sync_threads();
             if (lane_index() == 31) warp_tiles[threadIdx.x / 32] = running;
             sync_threads();
@@ -73,7 +73,7 @@ class Router {
     QGEN_DEVICE int place(const Product &p, const Routes &routes, int token, int expert) const {
         const uint32_t place = take_number(next + expert);
         routes.tokens[place] = token;
-        if (const int tile = p.tile_divisor.quotient(place); tile * p.tile_tokens == place)
+        if (const int tile = place / p.tile_tokens; tile * p.tile_tokens == place)
             routes.tiles[tile] = {uint32_t(expert), smaller<uint32_t>(p.tile_tokens, ends[expert] - place)};
         return place;
     }

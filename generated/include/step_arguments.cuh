@@ -32,23 +32,30 @@ struct Attention {
     uint8_t *y;  // [tokens][heads][size]
     const Sequence *sequences;
     const Piece *pieces;
-    const float *frequencies;  // [size / 2], in radians a position
+    const float *frequencies;  // [rotated / 2], in radians a position
     const uint8_t *q_bias;  // the biases may be null, and both norms
     const uint8_t *k_bias;
     const uint8_t *v_bias;
     const uint8_t *q_norm;
     const uint8_t *k_norm;
+    const uint8_t *sinks;  // [heads], or null: a further score, which has no value
     uint8_t *scratch;  // the splits' parts, or the prompts' queries as [head][tile]
     uint32_t *counters;  // zeros, which a kernel leaves as zeros
     Type type;  // of qkv and y
-    Type vector_type;  // of the biases and norms
+    Type vector_type;  // of the biases, norms and sinks
     int heads;
     int key_heads;
     int layer;
     int window;  // a query sees so many positions, its own included
+    int rotated;  // the first values of a query or a key, which positions rotate
     float scale;  // of the scores
-    float turn_factor;  // of the rotated queries and keys
-    float eps;
+    int growth_period;  // 0, or else the scale grows by `growth` times the logarithm of the periods begun
+    float growth;
+    int is_capped;  // whether a score s then becomes cap * tanh(s / cap)
+    float cap;
+    float turn_factor;  // of the rotated values
+    float eps;  // of the norms, as in a product
+    float gain_offset;
     int splits;  // decoding: the thread blocks that share out one key head's positions
     int in_cluster;  // whether those form a cluster
     int piece_count;
@@ -60,6 +67,7 @@ struct Dense {
     const uint8_t *x;  // [tokens][columns], or the int32 ids of a look-up
     const uint8_t *matrix;  // [rows][columns]
     const uint8_t *norm;  // [columns], or null
+    const uint8_t *bias;  // [rows] of the matrix's type, or null
     float *y;  // [tokens][y_stride]
     int *ids;  // [tokens][top_k], from the highest y
     float *mix;  // [tokens][top_k]
@@ -74,7 +82,8 @@ struct Dense {
     int y_stride;
     int top_k;  // 0 for no choice
     Weighting weighting;
-    float eps;
+    float eps;  // of the norm, as in a product
+    float gain_offset;
 };
 
 // A token that cannot be among the first so many that are chosen.
@@ -111,14 +120,16 @@ struct Choice {
     int stride;
     int splits;
     int is_greedy;
+    float divisor;  // of the logits, or 0 for none
+    float cap;  // 0, or else a logit x then becomes cap * tanh(x / cap)
 };
 
 static_assert(sizeof(Sequence) == 24);
 static_assert(sizeof(Piece) == 20);
-static_assert(sizeof(Attention) == 152);
-static_assert(sizeof(Dense) == 104);
+static_assert(sizeof(Attention) == 184);
+static_assert(sizeof(Dense) == 112);
 static_assert(sizeof(Ban) == 8);
 static_assert(sizeof(Sampling) == 8224);
-static_assert(sizeof(Choice) == 88);
+static_assert(sizeof(Choice) == 96);
 
 }  // namespace qgen

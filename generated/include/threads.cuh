@@ -51,7 +51,7 @@ struct Range {
     QGEN_DEVICE int size() const { return end - begin; }
 
     // The first parts take one more, so that neighbouring warps, which have different schedulers, get equal work.
-    QGEN_DEVICE Range part(int index, Divisor parts) const {
+    template <class Parts> QGEN_DEVICE Range part(int index, Parts parts) const {
         const int each = parts.quotient(size()), extra = size() - each * parts;
         const int first = begin + each * index + smaller(index, extra);
         return {first, first + each + (index < extra)};

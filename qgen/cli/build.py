@@ -113,7 +113,8 @@ def _compile(formats: list[Format], models: list[GgufFile], gpus: list[Gpu], com
 
 def _model_row(model: GgufFile, gpus: list[Gpu]) -> tuple[str, str, list[tuple[Kernel, str]]]:
     """Its name, how it runs, and each kernel with its architecture."""
-    launches = launches_of(model)
-    way = f"single products ({launches.reason})" if isinstance(launches, Products) else "the fused step"
-    jobs = [(kernel, gpu.arch) for gpu in gpus for kernel in model_kernels(model, launches, gpu)]
+    by_gpu = {gpu: launches_of(model, gpu) for gpu in gpus}
+    first = by_gpu[gpus[0]]
+    way = f"single products ({first.reason})" if isinstance(first, Products) else "the fused step"
+    jobs = [(kernel, gpu.arch) for gpu, launches in by_gpu.items() for kernel in model_kernels(model, launches, gpu)]
     return model.paths[0].name, way, jobs

@@ -10,6 +10,7 @@ from qgen.codegen.format import Format
 from qgen.gguf.file import GgufFile
 from qgen.models.launches import Products, launches_of, plain_products
 from qgen.runtime.cuda.backend import CudaBackend
+from qgen.runtime.cuda.gpus import typical_gpu
 from qgen.runtime.cuda.step.tuning import Tuned, tune_span
 from qgen.runtime.device import Device
 from qgen.runtime.devices import is_vulkan, open_device
@@ -33,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
         matrices = options.matrices_of(source)
         if is_vulkan(arguments.device):
             products += [problem for problem in plain_products(matrices) if not problem.experts]
-        elif isinstance(launches := launches_of(source), Products):
+        elif isinstance(launches := launches_of(source, typical_gpu("sm_90a")), Products):
             say(f"The fused step cannot run {source.paths[0]}, so each matrix is tuned alone: {launches.reason}")
             products += [problem for problem in launches.problems if not problem.experts]
         else:
@@ -46,7 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
     tuner = device.tuner()
     tuner.tables.read(tuner.path)  # a damaged table is refused before any time is spent
     gains: dict[Section, dict[range, str]] = {}
-    for span, (problem, tokens, result) in _results(device, list(dict.fromkeys(products)), fused_models):
+    products = list({section_of(one): one for one in products}.values())  # a table knows no dtypes and no biases
+    for span, (problem, tokens, result) in _results(device, products, fused_models):
         tuner.store(problem, tokens, result.variant)
         gains.setdefault(section_of(problem), {})[span] = f"{result.gain:.1%}" if result.variant else "-"
     share = " In the fused step it is a share of whole layers." * bool(fused_models)

@@ -16,6 +16,7 @@ from qgen.models.filling import Filler
 from qgen.models.hub import open_model
 from qgen.models.vocabulary import Vocabulary
 from qgen.runtime.arrays import type_name
+from qgen.runtime.cuda.gpus import BFLOAT16_CAPABILITY
 from qgen.runtime.weights import shared_staging
 
 
@@ -57,7 +58,9 @@ def build_model(file: GgufFile, device: Any, dtype: Any, *, packed: bool, attent
     architecture, vocabulary = architecture_of(file), Vocabulary(file)
     config, device_map = config_of(file, vocabulary), placement.checked_map(device)
     gpus = [device for device in device_map.values() if device.type == "cuda"]
-    has_bfloat16 = gpus and all(torch.cuda.get_device_capability(gpu) >= (8, 0) for gpu in gpus)
+    has_bfloat16 = gpus and all(
+        torch.cuda.get_device_capability(gpu) >= divmod(BFLOAT16_CAPABILITY, 10) for gpu in gpus
+    )
     dtype = getattr(torch, type_name(dtype or ("bfloat16" if has_bfloat16 else "float32")))
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)

@@ -63,8 +63,9 @@ class Start:
         import qgen.torch  # noqa: F401 (it says which extra is missing)
         from qgen.models.tokenizing import build_tokenizer
 
-        if self._backend and self._may_fuse and isinstance(launches := launches_of(self._file), Transformer):
-            self._transformer = launches
+        if self._backend and self._may_fuse and not self._backend.exception():
+            launches = launches_of(self._file, self._backend.result().gpu)
+            self._transformer = launches if isinstance(launches, Transformer) else None
             self._compile(prompt_tokens=0)
         return build_tokenizer(self._file)
 

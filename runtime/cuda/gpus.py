@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from qgen.codegen.errors import Error
 
+BFLOAT16_CAPABILITY = 80  # from which on a GPU computes in that type
 REGISTERS = 1 << 16  # of a multiprocessor
 OLDEST = 75
 LARGEST_CLUSTER = 8  # thread blocks

@@ -13,7 +13,7 @@ from qgen.codegen.format import Format
 from qgen.codegen.language.expressions import Array
 from qgen.runtime.arrays import Layout, kind_of
 from qgen.runtime.device import Buffer, Device
-from qgen.runtime.launcher import Launcher
+from qgen.runtime.launcher import Launcher, with_layouts
 from qgen.runtime.problem import Plan, Problem
 from qgen.runtime.verify.checks import FEW_TOKENS_SLACK, require_close, spread
 from qgen.runtime.weights import Weights
@@ -50,7 +50,16 @@ class Rotation:
 
     def problem(self, tokens: int) -> Problem:
         sizes = self.weights.rows, self.weights.columns, tokens * self.top_k, self.experts
-        return Problem(self.weights.format, *sizes, top_k=self.top_k, shares_inputs=self.top_k > 1)
+        operands = frozenset(self.layouts(tokens)) - {"x", "y"}
+        return with_layouts(
+            Problem(self.weights.format, *sizes, operands=operands, top_k=self.top_k), self.layouts(tokens)
+        )
+
+    def layouts(self, tokens: int) -> dict[str, Layout]:
+        layouts = {"x": Layout.contiguous((tokens, 1, self.weights.columns), self.pool.dtype.name)}
+        if self.experts:
+            layouts["ids"] = Layout.contiguous((tokens, self.top_k), "int32")
+        return layouts | {"y": Layout.contiguous((tokens, self.top_k, self.weights.rows), self.pool.dtype.name)}
 
 
 class Workload:
@@ -79,14 +88,11 @@ class Workload:
     def time(self, plan: Plan, rounds: int = ROUNDS) -> float:
         """Microseconds for one product. A wrong result is an `Error`."""
         pool, ids = self._rotation.pool, self._ids[0]
-        layouts = {"x": Layout.contiguous((self._tokens, 1, pool.shape[1]), pool.dtype.name)}
-        if self._rotation.experts:
-            layouts["ids"] = Layout.contiguous(ids.shape, "int32")
-        launcher = Launcher(self._device, plan, layouts | {"y": Layout.contiguous(self._result.shape, pool.dtype.name)})
+        launcher = Launcher(self._device, plan, self._rotation.layouts(self._tokens))
 
         def launch(n: int, stream: int) -> None:
             x, y = self._x.pointer + n * self._tokens * pool.strides[0], self._y.pointer + n * self._result.nbytes
-            operands = (x, self._ids_buffer.pointer + n * ids.nbytes)[: len(layouts)]
+            operands = (x, self._ids_buffer.pointer + n * ids.nbytes)[: 2 if self._rotation.experts else 1]
             weights, gate = self._matrices(n)
             launcher([weights.matrix], gate.matrix, [*operands, y], stream, kind_of(pool))
 

@@ -12,7 +12,11 @@ from qgen.models.configuration import config_of
 from qgen.models.launches import Products, launches_of
 from qgen.models.loading import build_model
 from qgen.models.vocabulary import Vocabulary
+from qgen.runtime.arrays import Layout
+from qgen.runtime.cuda.gpus import typical_gpu
+from qgen.runtime.signatures import Signature
 from qgen.torch import Experts, Packed, load_model, unpack_model
+from qgen.torch.operators.products import Product
 
 IDS = torch.arange(3, 300, 7)[None]
 
@@ -76,11 +80,24 @@ def test_a_quantized_copy_stays_packed_and_unpacks(case, converted, place, tmp_p
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_qgen_runs_a_quantized_copy_and_knows_its_products(case, converted, run):
-    path = converted(case, "Q8_0")
+def test_qgen_runs_a_quantized_copy_and_knows_its_products(case, converted, run, monkeypatch):
+    path, called = converted(case, "Q8_0"), set()
     assert "3 written" in run("run", path, "the thing", "--device", "cpu", "--max-tokens", 3)
-    launches = launches_of(qgen.read_gguf(path))
-    assert not isinstance(launches, Products) or (launches.problems and str(path) not in launches.reason)
+    if not isinstance(launches := launches_of(qgen.read_gguf(path), typical_gpu("sm_80")), Products):
+        return
+
+    def record(product, out):
+        tensors = {name: getattr(product, name) for name in ("x", "ids", "bias", "gate_bias", "mix")} | {"y": out}
+        present = [(name, x.shape, str(x.dtype).removeprefix("torch.")) for name, x in tensors.items() if x is not None]
+        layouts = [(name, Layout.contiguous(shape, dtype)) for name, shape, dtype in present]
+        matrix, activation = product.matrices[0], None if product.gate is None else product.activation
+        problem, _ = Signature(((None, tuple(matrix.shape)),), tuple(layouts), activation).checked()
+        called.add(problem._replace(tokens=problem.top_k))
+        return out.zero_()
+
+    monkeypatch.setattr(Product, "run", record)
+    logits(load_model(path, "cpu", dtype="bfloat16"))
+    assert called <= {problem._replace(format=None) for problem in launches.problems}
 
 
 # ---- Keys that only real files have

@@ -16,8 +16,9 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 
 from qgen.models.generation import engines, fused, head_start, replay  # noqa: E402
 from qgen.models.loading import build_model  # noqa: E402
+from qgen.runtime.cuda.plan import facts  # noqa: E402
 from qgen.runtime.cuda.step import batch  # noqa: E402
-from qgen.torch import Embedding, Linear, Packed  # noqa: E402
+from qgen.torch import Embedding, Experts, Linear, Packed  # noqa: E402
 
 
 @pytest.fixture
@@ -54,11 +55,35 @@ class TestTheFusedStep:
     def test_logits_are_the_dense_models(self, family, build, any_device):
         if any_device.is_emulated and any_device.gpu.arch != "sm_90a" and family != "qwen2_moe":
             pytest.skip("one family is enough for the emulator's second architecture")
-        model, dense = build(family)
+        model, dense = build(family, **{"original_max_position_embeddings": 9} if family == "phi3" else {})
         steps = 8 if any_device.is_emulated else 300
         result = with_logits(model, max_new_tokens=steps, do_sample=True, top_k=0)
         assert len(result.logits) == steps
-        assert divergence(result, dense) < 3e-3
+        has_experts = any(isinstance(module, Experts) for module in model.modules())  # rounding may choose others
+        assert divergence(result, dense) < (3e-3 if has_experts else 3e-4)
+
+    def test_a_large_models_kernels_have_facts_and_give_the_same_logits(self, build, device, monkeypatch):
+        for family in ["gpt_oss"] if device.is_emulated else FAMILIES:
+            (model, _), logits = build(family, num_hidden_layers=2), []
+            for fewest in (1 << 60, 0):
+                monkeypatch.setattr(facts, "FEWEST_WEIGHTS", fewest)
+                engines.forget(model)
+                logits.append(torch.stack(with_logits(model, max_new_tokens=2).logits))
+            assert torch.equal(*logits), family
+
+    @pytest.mark.parametrize("first_call", [2, 8], ids=["between calls", "within a call"])
+    def test_a_text_that_outgrows_the_short_rotation_is_read_again(self, first_call, build, device):
+        model, dense = build("phi3")
+        first = with_logits(model, max_new_tokens=first_call)
+        on_the_device = generate(model, max_new_tokens=first_call, return_dict_in_generate=True)
+        assert torch.equal(on_the_device.sequences, first.sequences)
+        longer = torch.nn.functional.pad(first.sequences, (0, 3), value=7)
+        second = with_logits(model, longer, cache=on_the_device.cache, max_new_tokens=2)
+        assert on_the_device.cache.get_seq_length() == longer.shape[1] + 1
+        for result in (first, second):
+            for end, logits in enumerate(result.logits, result.sequences.shape[1] - len(result.logits)):
+                exact = dense(result.sequences[:, :end].cpu()).logits[:, -1]
+                torch.testing.assert_close(logits.cpu(), exact, atol=0.08, rtol=0)
 
     @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
     def test_padded_prompts_over_several_passes(self, family, build, device, monkeypatch):
@@ -277,12 +302,12 @@ def test_hooks_adapters_and_dense_layers_keep_a_model_off_the_fused_step(build, 
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error:this model cannot be captured")
-@pytest.mark.parametrize("case", ["gpt2", "gemma2", "beams", "beams in a window", "adapter", "experts' beams"])
+@pytest.mark.parametrize("case", ["gpt2", "cohere2", "beams", "beams in a window", "adapter", "experts' beams"])
 def test_graph_replay_gives_the_eager_loops_tokens(case, build, monkeypatch):
     family = {"beams": "llama", "adapter": "qwen3", "beams in a window": "mistral", "experts' beams": "qwen3_moe"}.get(
         case, case
     )
-    model, _ = build(family, **{"sliding_window": 9} if case == "gemma2" else {})
+    model, _ = build(family, **{"sliding_window": 9} if case == "cohere2" else {})
     if case == "adapter":
         peft = pytest.importorskip("peft")
         model = peft.get_peft_model(

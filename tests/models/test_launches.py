@@ -8,11 +8,12 @@ from models import changed_model, tiny_model
 import qgen
 from qgen.cli import main, tune
 from qgen.gguf.file import Tensor
-from qgen.models import loading, starting
+from qgen.models import placement, starting
 from qgen.models.generation import places, timing
 from qgen.models.launches import launches_of, model_kernels
 from qgen.runtime.cuda import compilers
 from qgen.runtime.cuda.gpus import typical_gpu
+from qgen.runtime.cuda.plan import facts
 from qgen.runtime.cuda.plan.mmq import HopperMmq
 from qgen.runtime.cuda.plan.mmvq import Mmvq
 from qgen.runtime.cuda.plan.rules import plan_by_rule, plan_for
@@ -37,10 +38,10 @@ def files(tmp_path_factory):
     for name in ("llama", "qwen3_moe", "gpt2"):
         tiny_model(folder / f"{name}-f32.gguf", name, **SMALL, **{} if name == "gpt2" else {"head_dim": 64})
     bias = {"output.bias": torch.zeros(300).numpy()}
-    changed_model(folder / "llama-f32.gguf", edit=lambda tensors: tensors.update(bias)).rename(
-        folder / "unfit-f32.gguf"
-    )
-    paths = {name: folder / f"{name}.gguf" for name in ("llama", "qwen3_moe", "gpt2", "unfit")}
+    for name, unfit in (("llama", "unfit"), ("qwen3_moe", "unfit_moe")):
+        changed = changed_model(folder / f"{name}-f32.gguf", edit=lambda tensors: tensors.update(bias))
+        changed.rename(folder / f"{unfit}-f32.gguf")
+    paths = {name: folder / f"{name}.gguf" for name in ("llama", "qwen3_moe", "gpt2", "unfit", "unfit_moe")}
     for name, path in paths.items():
         assert (
             main(["quantize", str(folder / f"{name}-f32.gguf"), str(path), "--format", "Q8_0", "--threads", "1"]) == 0
@@ -58,7 +59,7 @@ def loaded(device, monkeypatch):
     """The kernels that are asked for. With the emulator, a model for "cuda" lies on the CPU and steps there."""
     if device.is_emulated:
         monkeypatch.setattr(places, "place_of", lambda _: Emulated(device))
-        monkeypatch.setattr(loading, "checked_device", lambda name: torch.device("meta" if name == "meta" else "cpu"))
+        monkeypatch.setattr(placement, "checked_device", lambda name: torch.device("meta" if name == "meta" else "cpu"))
         monkeypatch.setattr(starting, "open_cuda_backend", lambda _: device)
     kernels, load = set(), device.load_kernels
     monkeypatch.setattr(device, "load_kernels", lambda wanted: (kernels.update(wanted := list(wanted)), load(wanted)))
@@ -66,8 +67,10 @@ def loaded(device, monkeypatch):
 
 
 @pytest.mark.usefixtures("short_passes")
-@pytest.mark.parametrize("name", ["llama", "qwen3_moe", "gpt2", "unfit"])
-def test_every_kernel_that_generating_loads_is_built(name, files, loaded, device):
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe", "gpt2", "unfit", "unfit_moe"])
+def test_every_kernel_that_generating_loads_is_built(name, files, loaded, device, monkeypatch):
+    if not device.is_emulated:
+        monkeypatch.setattr(facts, "FEWEST_WEIGHTS", 0)
     is_fused = name in ("llama", "qwen3_moe")
     if device.is_emulated and not is_fused:
         pytest.skip("only the fused step runs in the emulator")
@@ -76,7 +79,7 @@ def test_every_kernel_that_generating_loads_is_built(name, files, loaded, device
     for lengths in ([3], [10, 1, 7], *longer):
         generate(model, *padded(*lengths), max_new_tokens=2, do_sample=len(lengths) > 1)
     assert len(loaded) > 3
-    assert loaded <= set(model_kernels(file, launches_of(file), device.gpu))
+    assert loaded <= set(model_kernels(file, launches_of(file, device.gpu), device.gpu))
 
 
 def test_run_has_every_kernel_under_way_before_it_generates(files, loaded, monkeypatch, run):
@@ -107,15 +110,20 @@ def test_build_reads_no_weights_follows_the_table_and_writes_source_only_if_aske
 
 
 def test_a_model_off_the_fused_step_launches_its_gate_with_its_matrix(files):
-    sections = {section_of(problem) for problem in launches_of(qgen.read_gguf(files["unfit"])).problems}
+    sections = {section_of(problem) for problem in launches_of(qgen.read_gguf(files["unfit"]), H100).problems}
     shapes = [(256, 128), (128, 128), (128, 256), (128, 512), (300, 128)]
     assert sections == {("Q8_0-gated", 512, 128), *(("Q8_0", *shape) for shape in shapes)}
+
+
+def test_a_model_is_built_for_the_dtype_that_it_gets(files):
+    file = qgen.read_gguf(files["llama"])
+    assert [launches_of(file, typical_gpu(arch)).dtype for arch in ("sm_75", "sm_80")] == ["float32", "bfloat16"]
 
 
 def test_a_model_that_qgen_cannot_load_is_its_matrices(files):
     file = qgen.read_gguf(files["qwen3_moe"])
     file.metadata["general.architecture"] = "other"
-    problems, reason = launches_of(file)
+    problems, reason = launches_of(file, H100)
     assert "'other'" in reason
     assert {(96, 128, 4), (256, 128, 0)} <= {(problem.rows, problem.columns, problem.experts) for problem in problems}
 

@@ -128,13 +128,12 @@ def test_a_gate_of_another_format(tokens, any_device):
 
 
 @pytest.mark.parametrize(("tokens", "top_k"), [(1, 2), (1, 8), (3, 3), (1, 20), (14, 4), (90, 3)])
-@pytest.mark.parametrize("has_bias", [False, True], ids=["bare", "biased"])
-def test_the_weighted_sum_of_experts(tokens, top_k, has_bias, any_device, monkeypatch):
+@pytest.mark.parametrize("operands", ["", "bias", "bias norm"], ids=["bare", "biased", "normed too"])
+def test_the_weighted_sum_of_experts(tokens, top_k, operands, any_device, monkeypatch):
     weights, _ = matrix("IQ4_KS", 70, 768, any_device, experts=16)
     x, ids = gaussian_tokens(tokens * top_k, 768).reshape(tokens, top_k, 768), expert_ids(tokens, top_k, 16)
-    mix, h, options = gaussian_tokens(tokens, top_k), gaussian_tokens(tokens, 70), {}
-    if has_bias:
-        options = {"bias": gaussian_tokens(16, 70), "norm": gains_for(768)}
+    mix, h = gaussian_tokens(tokens, top_k), gaussian_tokens(tokens, 70)
+    options = {name: {"bias": gaussian_tokens(16, 70), "norm": gains_for(768)}[name] for name in operands.split()}
     ids[0, 0] = -1
     exact = h + np.einsum("tk,tkr->tr", mix, qgen.matmul_experts(x, weights, ids, **options).astype(float))
     assert_close(qgen.matmul_experts(x, weights, ids, mix=mix, residual=h, **options), exact, 1e-10)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from qgen.codegen import arguments
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.lowering.tile import TILE_COLUMNS, TILE_ROWS
-from qgen.codegen.structs import Struct
+from qgen.codegen.structs import Fact, Struct
 from qgen.codegen.targets.cuda.target import CUDA
 
 FUSED_TOKENS = 2  # MMVQ can round so many tokens to int8 itself
@@ -34,6 +34,7 @@ class Kernel:
     registers: int = 0  # a cap for each thread; 0 leaves it to the compiler
     sizes: tuple[Size, ...] = ()
     parts: tuple["Kernel", ...] = ()  # the kernels of a launch's segments, if it has several
+    facts: tuple[Fact, ...] = ()  # about its argument; it must not be launched with any other
 
     @property
     def symbol(self) -> str:
@@ -60,6 +61,11 @@ def rounded_panel(spec: Spec, *, tokens: int, strips: int) -> Size:
     floats = TILE_COLUMNS // decoder.group * (2 if decoder.offset else 1)
     each = TILE_COLUMNS + _FLOAT_BYTES * floats + 16  # the last holds a sum of squares
     return Size(f"{_columns_type(tokens, strips)}::SHARED_BYTES_A_BLOCK", tokens * each * (tokens <= FUSED_TOKENS))
+
+
+def window_panel(*, narrow: bool) -> Size:
+    """The shared memory in which one panel of a token waits to become f16."""
+    return Size(f"Window<false, {str(narrow).lower()}>::PANEL_BYTES", TILE_COLUMNS * (2 if narrow else _FLOAT_BYTES))
 
 
 def output_tile(*, tokens: int, strips: int) -> Size:
@@ -102,14 +108,16 @@ ADD_SPLITS = Kernel("add_splits", "add_splits.cuh", "add_splits")
 ROUTE = Kernel("route", "route.cuh", "route", threads=1024)
 
 
-def prepare_f16(*, normed: bool = False, routed: bool = False) -> Kernel:
-    function = f"prepare_f16<{str(normed).lower()}, {_places_type(routed)}>"
+def prepare_f16(*, normed: bool = False, routed: bool = False, narrow: bool = False) -> Kernel:
+    """If it is `narrow`, it takes only 16-bit tokens."""
+    function = f"prepare_f16<{str(normed).lower()}, {str(narrow).lower()}, {_places_type(routed)}>"
     return Kernel(
-        _preparing(normed, routed, "f16"),
+        _preparing(normed, routed, "narrow_f16" if narrow else "f16"),
         "prepare_f16.cuh",
         function,
         threads=512,
         registers=48 if normed or routed else 32,
+        sizes=(window_panel(narrow=narrow),),
     )
 
 

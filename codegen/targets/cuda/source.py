@@ -1,12 +1,13 @@
 """The CUDA source of decoders and kernels. Headers include each other by their bare names, whatever their folder."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 
 from qgen.codegen import arguments, step_arguments
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.lowering.repack import repack_for
 from qgen.codegen.lowering.tile import TILE_COLUMNS, TILE_ROWS
+from qgen.codegen.structs import Address, Fact, Member, Struct
 from qgen.codegen.targets.cuda.kernels import WGMMA_TOKENS, Kernel
 from qgen.codegen.targets.cuda.target import CUDA
 from qgen.codegen.targets.printer import Printer
@@ -19,15 +20,37 @@ _EMULATOR = TEMPLATES / "cuda" / "emulator"
 def headers() -> dict[str, str]:
     """The headers that all formats share, by file name."""
     paths = sorted(path for path in (TEMPLATES / "cuda").rglob("*.cuh") if path.parent != _EMULATOR)
-    tile = {"TILE_ROWS": TILE_ROWS, "TILE_COLUMNS": TILE_COLUMNS}
     return {path.name: path.read_text("utf-8") for path in paths} | {
         "operators.cuh": render("cuda/product/operators.cuh.j2"),
         "wgmma.cuh": render("cuda/hardware/wgmma.cuh.j2", token_counts=WGMMA_TOKENS),
-        "arguments.cuh": render("cuda/arguments.cuh.j2", **vars(arguments), **tile, declaration=CUDA.declaration),
-        "step_arguments.cuh": render(
-            "cuda/step_arguments.cuh.j2", **vars(step_arguments), declaration=CUDA.declaration
-        ),
+        **_argument_headers(arguments.PRODUCT, facts=()),
     }
+
+
+def _argument_headers(argument: Struct, facts: Sequence[Fact]) -> dict[str, str]:
+    """Those that declare the structs, with the facts about one of them."""
+    values = dict(facts)
+
+    def declaration(member: Member) -> str:
+        is_known = member.name in values and any(member is own for own in argument.members)
+        return _known(member, values[member.name]) if is_known else CUDA.declaration(member)
+
+    given = {"TILE_ROWS": TILE_ROWS, "TILE_COLUMNS": TILE_COLUMNS, "declaration": declaration, "facts": facts}
+    return {
+        "arguments.cuh": render("cuda/arguments.cuh.j2", **vars(arguments), **given),
+        "step_arguments.cuh": render("cuda/step_arguments.cuh.j2", **vars(step_arguments), **given),
+    }
+
+
+def _known(member: Member, value: int | None) -> str:
+    """The declaration of a member that the kernels read as before, and that keeps its place in the struct."""
+    kind = CUDA.declaration(member).removesuffix(member.name)
+    if value is None:
+        return f"NonZero<{kind.strip()}> {member.name}"
+    if member.type is arguments.DIVISOR:
+        return f"KnownDivisor<{value}> {member.name}"
+    constant = "nullptr" if isinstance(member.type, Address) else f"{kind.strip()}({value})"
+    return f"{kind}unread_{member.name}; static constexpr {kind}{member.name} = {constant}"
 
 
 @cache
@@ -59,6 +82,8 @@ def kernels_source(kernels: Iterable[Kernel]) -> str:
 def whole_source(kernel: Kernel, *, emulated: bool = False) -> str:
     """One kernel with every header that it needs, ready for a compiler."""
     unused = headers() | (_emulator_headers() if emulated else {})
+    if kernel.facts:
+        unused |= _argument_headers(kernel.argument, kernel.facts)
     if kernel.format:
         unused["decoder.cuh"] = decoder_source(kernel.format)
     elif kernel.parts:  # two formats may have one name, so each goes by the first segment that has it

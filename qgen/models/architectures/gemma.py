@@ -66,6 +66,8 @@ _GEMMA2 = replace(
     rotation=common.shared_rope_parameters,
     activation="gelu_tanh",
     scales_embedding=True,
+    is_llama_like=True,
+    step_settings={"score_cap": "attn_logit_softcapping", "logit_cap": "final_logit_softcapping"},
     gains_less_one=("output_norm", "attn_norm", *_NORMS),
     bias_flags=ATTENTION_BIAS,
 )
@@ -82,6 +84,7 @@ _GEMMA3 = replace(
     },
     layer_parts=ATTENTION_PARTS | HEAD_NORMS | _NORMS | MLP_PARTS,
     rotation=_rope_parameters_by_kind,
+    step_settings={"logit_cap": "final_logit_softcapping"},
     gains_less_one=(*_GEMMA2.gains_less_one, *HEAD_NORMS),
 )
 
@@ -202,6 +205,7 @@ _GEMMA4 = replace(
     },
     rotation=_gemma4s_rope_parameters,
     experts="experts",
+    is_llama_like=False,
     side_inputs=("num_kv_shared_layers", "hidden_size_per_layer_input"),
     gains_less_one=(),
     spare=(ROPE_FACTORS, "blk.*.attn_[kv].weight", "blk.*.attn_k_norm.weight"),

@@ -63,6 +63,7 @@ _GPT_OSS = replace(
     activation="clamped_swiglu",
     gated_mlps=(),
     experts="mlp.experts",
+    is_llama_like=True,
     renamed={"ffn_norm": "post_attention_norm"},
     bias_flags=ATTENTION_BIAS,
 )

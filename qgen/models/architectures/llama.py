@@ -52,11 +52,10 @@ _MISTRAL3 = replace(
     name="mistral3",
     model_type="ministral3",
     rotation=tempered_rope_parameters,
-    is_llama_like=False,
     bias_flags={},
 )
 _SMOLLM3 = replace(  # every fourth layer has no rotation, which is the default of both programs
-    LLAMA, name="smollm3", model_type="smollm3", is_llama_like=False
+    LLAMA, name="smollm3", model_type="smollm3"
 )
 _GRANITE = replace(
     LLAMA,
@@ -70,7 +69,11 @@ _GRANITE = replace(
         "logits_scaling": lambda keys: keys.amount("logit_scale", 1.0),
     },
     scales_residuals=True,
-    is_llama_like=False,
+    step_settings={
+        "embedding_scale": "embedding_multiplier",
+        "result_scale": "residual_multiplier",
+        "logit_divisor": "logits_scaling",
+    },
 )
 
 FAMILIES = LLAMA, _MIXTRAL, _MISTRAL3, _SMOLLM3, _GRANITE

@@ -36,6 +36,7 @@ _PHI3 = replace(
         | common.rotated_share(keys)
     ),
     gated_mlps=(),
+    is_llama_like=True,
     renamed={"ffn_gate_up": "ffn_up"},
     spare=tuple(LONG_ROPE_FACTORS.values()),
 )

@@ -47,6 +47,8 @@ class Architecture:
     experts: str | None = None  # the path in a layer of the module that holds the parts `EXPERT_ROLES`
     side_inputs: tuple[str, ...] = ()  # settings that, unless zero, give layers more to read than the last one's output
     is_llama_like: bool = False  # whether a layer computes what runtime/cuda/step/passes.py does with these parts
+    # From numbers of that pass's `Transformer` to the settings that give them.
+    step_settings: Mapping[str, str] = field(default_factory=dict)
 
     # ---- How a file differs from the transformers model
     fits: Callable[[Metadata], bool] = lambda keys: True  # tells apart the records of one name

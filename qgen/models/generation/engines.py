@@ -1,5 +1,6 @@
 """Keeps, for each model, its description and some idle batches with their graphs."""
 
+import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,14 +23,19 @@ class Engine:
         self.place, self._structure, self._runner = place, Structure(model, place), Runner(place.backend)
         self.transformer, self._idle, self._lock = self._structure.transformer, list[Batch](), threading.Lock()
 
+    def short_room(self, length: int) -> float:
+        """The tokens that a text can gain before it must be read again, with the rotation for long texts."""
+        return (self._structure.most_short_positions or math.inf) - length
+
     @contextmanager
-    def batch(self, size: int) -> Iterator[Batch]:
-        """One that no other thread has."""
+    def batch(self, size: int, length: int) -> Iterator[Batch]:
+        """One that no other thread has, for prompts of which the longest has this length."""
+        model = self.transformer if self.short_room(length) >= 0 else self._structure.long_transformer
         with self._lock:
-            batch = next((batch for batch in reversed(self._idle) if batch.size == size), None)
+            batch = next((batch for batch in reversed(self._idle) if batch.size == size and batch.model is model), None)
             if batch:
                 self._idle.remove(batch)
-        batch = batch or Batch(self._runner, self.transformer, size, self.place.allocate)
+        batch = batch or Batch(self._runner, model, size, self.place.allocate)
         try:
             yield batch
         finally:

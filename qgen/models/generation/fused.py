@@ -1,5 +1,6 @@
 """transformers' loop for greedy choice and sampling, on the fused step."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -53,15 +54,18 @@ def request_for(
     has_holes = (mask[:, :-1] > mask[:, 1:]).any()  # transformers' windows count those, and the step's do not
     if has_holes and any(layer.window for layer in engine.transformer.layers):
         return None
+    if input_ids.shape[1] < mask.shape[1] and engine.short_room(past) < math.inf:  # it may have to read them again
+        return None
     positions = inputs["position_ids"].cpu().numpy()
     if positions.shape[-1] < new or ((positions[:, -new:] != mask.cumsum(1)[:, -new:] - 1) & mask[:, -new:]).any():
         return None
-    return Request(engine, input_ids, mask, cache, logits_processor, stopping_criteria, config, streamer)
+    return Request(engine, model.config, input_ids, mask, cache, logits_processor, stopping_criteria, config, streamer)
 
 
 @dataclass
 class Request:
     engine: Engine
+    model_config: Any
     input_ids: Tensor
     mask: Array  # of the cache's slots and the prompt's
     cache: Any
@@ -71,7 +75,7 @@ class Request:
     streamer: Any
 
     def __post_init__(self) -> None:
-        self._prompt, self._past = self.input_ids.cpu().numpy(), self.cache.get_seq_length()
+        self._prompt, self._has_ended = self.input_ids.cpu().numpy(), np.zeros(len(self.input_ids), bool)
         self._written: list[Array] = []
         self._first_padded: int | None = None  # the step whose tokens were first replaced by padding
         keeps = self.config.return_dict_in_generate
@@ -86,24 +90,9 @@ class Request:
         self._pad = int(self.config._pad_token_tensor) if pads else None
 
     def run(self) -> Any:
-        vocabulary, new = self.engine.transformer.vocabulary, self.mask.shape[1] - self._past
-        prompts = [ids[-new:][real[-new:]] for ids, real in zip(self._prompt, self.mask, strict=True)]
-        prompts = [checked_ids(ids, 0, vocabulary, "token") for ids in prompts]
-        with self.engine.place.current() as stream, ExitStack() as stack:
-            sampling, ready = self._sampling(), head_start.taken(self.engine, [] if self._past else prompts)
-            batch = ready or stack.enter_context(self.engine.batch(len(prompts)))
-            batch.stream = stream
-            if self._past:
-                batch.cache.reserve(int(self.mask.sum(axis=1).max()) + FIRST_ROOM, stream)
-                caches.take_from(self.cache, torch.from_numpy(self.mask[:, : self._past]), self._tiles(batch))
-                batch.rewind(self.mask[:, : self._past].sum(axis=1).tolist())
-            if not ready:
-                batch.read(prompts, FIRST_ROOM)
-            batch.set_sampling(sampling or Sampling(), [ids[(ids >= 0) & (ids < vocabulary)] for ids in self._prompt])
-            batch.choose()
-            self._write(self._chosen_on_the_device(batch) if sampling else self._chosen_by_torch(batch))
-            if self.config.return_dict_in_generate or getattr(self.cache, "_is_user_defined", False):
-                self._update_cache(batch, has_other_tokens=bool(sampling))
+        with self.engine.place.current() as stream:
+            while not self._has_ended.all() and len(self._written) < self._steps:  # twice if a text becomes long
+                self._read_and_write(stream)
         if self.streamer is not None:
             self.streamer.end()
         sequences = self._sequences(self.input_ids.device)
@@ -112,26 +101,60 @@ class Request:
         scores, logits = (None if kept is None else tuple(kept) for kept in (self._scores, self._logits))
         return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, cache=self.cache)
 
+    def _read_and_write(self, stream: int) -> None:
+        """Writes until the end, or until the texts must be read again."""
+        engine, vocabulary, texts = self.engine, self.engine.transformer.vocabulary, self._texts()
+        mask = np.pad(self.mask, ((0, 0), (0, len(self._written))), constant_values=True)
+        longest, past = int(mask.sum(axis=1).max()), self.cache.get_seq_length()
+        if past and engine.short_room(longest) < 0 <= engine.short_room(int(mask[:, :past].sum(axis=1).max())):
+            self.cache.layers[:], past = transformers.DynamicCache(config=self.model_config).layers, 0
+        room, left = engine.short_room(longest), self._steps - len(self._written)
+        steps, new = int(min(left, room + 1)) if room >= 0 else left, mask.shape[1] - past
+        prompts = [
+            checked_ids(ids[-new:][real[-new:]], 0, vocabulary, "token") for ids, real in zip(texts, mask, strict=True)
+        ]
+        with ExitStack() as stack:
+            sampling, ready = self._sampling(), head_start.taken(engine, [] if past else prompts)
+            batch = ready or stack.enter_context(engine.batch(len(prompts), longest))
+            batch.stream = stream
+            if past:
+                batch.cache.reserve(longest + FIRST_ROOM, stream)
+                caches.take_from(self.cache, torch.from_numpy(mask[:, :past]), self._tiles(batch))
+                batch.rewind(mask[:, :past].sum(axis=1).tolist())
+            if not ready:
+                batch.read(prompts, FIRST_ROOM)
+            batch.set_sampling(sampling or Sampling(), [ids[(ids >= 0) & (ids < vocabulary)] for ids in texts])
+            batch.choose()
+            self._write(self._chosen_on_the_device(batch, steps) if sampling else self._chosen_by_torch(batch, steps))
+            is_over = self._has_ended.all() or steps == left
+            if is_over and (self.config.return_dict_in_generate or getattr(self.cache, "_is_user_defined", False)):
+                self._update_cache(batch, has_other_tokens=bool(sampling))
+            elif ready and not is_over:
+                batch.end()  # frees its cache now
+
     def _sampling(self) -> Sampling | None:
         if self._scores is not None or self._logits is not None:
             return None
-        sizes = {"prompt_length": self._prompt.shape[1], "vocabulary": self.engine.transformer.vocabulary}
+        sizes = {
+            "prompt_length": self._prompt.shape[1] + len(self._written),
+            "vocabulary": self.engine.transformer.vocabulary,
+        }
         sampling = sampling_for(self.processors, samples=bool(self.config.do_sample), **sizes)
         if sampling and sampling.temperature:
             return sampling._replace(seed=int(torch.randint(1 << 62, (), device=self.engine.place.torch_device)))
         return sampling
 
-    def _chosen_on_the_device(self, batch: Batch) -> Iterator[Array]:
+    def _chosen_on_the_device(self, batch: Batch, steps: int) -> Iterator[Array]:
         """The device is a step ahead, so it never waits for the host."""
-        for step in range(self._steps):
-            if step + 1 < self._steps:
+        for step in range(steps):
+            if step + 1 < steps:
                 batch.step()
             yield np.array(batch.take())
 
-    def _chosen_by_torch(self, batch: Batch) -> Iterator[Array]:
+    def _chosen_by_torch(self, batch: Batch, steps: int) -> Iterator[Array]:
         rows = self.engine.place.tensor(batch.memory.named["logits"], torch.float32)
         rows = rows.view(-1, batch.model.logits_stride)[: batch.size]
-        for step in range(self._steps):
+        for step in range(steps):
             if step:
                 batch.step(self._written[-1])
             batch.take()
@@ -145,8 +168,8 @@ class Request:
 
     def _write(self, chosen: Iterator[Array]) -> None:
         """Takes tokens until every sequence has met a stopping criterion."""
-        stops, others, pad, has_ended = self._stops, self._other_criteria, self._pad, np.zeros(len(self._prompt), bool)
-        for step, tokens in enumerate(chosen):
+        stops, others, pad, has_ended = self._stops, self._other_criteria, self._pad, self._has_ended
+        for step, tokens in enumerate(chosen, len(self._written)):
             if pad is not None and has_ended.any():
                 tokens[has_ended] = pad
                 self._first_padded = step if self._first_padded is None else self._first_padded
@@ -168,9 +191,12 @@ class Request:
     def _is_length(self, criterion: Any) -> bool:
         return type(criterion) is transformers.MaxLengthCriteria and criterion.max_length == self.criteria.max_length
 
-    def _sequences(self, device: Any) -> Tensor:
+    def _texts(self) -> Array:
         written = np.array(self._written, np.int64).reshape(-1, len(self._prompt)).T
-        return torch.from_numpy(np.concatenate([self._prompt, written], axis=1)).to(device)
+        return np.concatenate([self._prompt, written], axis=1)
+
+    def _sequences(self, device: Any) -> Tensor:
+        return torch.from_numpy(self._texts()).to(device)
 
     def _tiles(self, batch: Batch) -> Tensor:
         return self.engine.place.tensor(batch.cache.buffer, torch.float16).view(batch.cache.shape)

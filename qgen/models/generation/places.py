@@ -10,7 +10,7 @@ from torch import Tensor
 from qgen.codegen.arguments import MATRIX
 from qgen.runtime.arrays import Layout, type_name
 from qgen.runtime.cuda.backend import CudaBackend
-from qgen.runtime.cuda.step.transformer import Array, Tiles
+from qgen.runtime.cuda.step.transformer import NO_ADDRESS, Array, Tiles
 from qgen.runtime.device import Buffer
 from qgen.runtime.devices import open_cuda_backend
 from qgen.torch.operators.backends import Stored
@@ -25,7 +25,7 @@ class Nowhere:
     """Gives shapes without addresses, which is enough to know a model's kernels."""
 
     def array(self, tensor: Tensor) -> Array:
-        return Array(0, Layout.contiguous(tuple(tensor.shape), type_name(tensor.dtype)))
+        return Array(NO_ADDRESS, Layout.contiguous(tuple(tensor.shape), type_name(tensor.dtype)))
 
     def tiles(self, packed: Packed) -> Tiles:
         return Tiles(packed.format, packed.shape, MATRIX())

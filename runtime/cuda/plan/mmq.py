@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 from qgen.codegen.targets.cuda import kernels
 from qgen.codegen.targets.cuda.target import CUDA
 from qgen.runtime.cuda.gpus import Gpu
+from qgen.runtime.cuda.plan.facts import with_facts
 from qgen.runtime.cuda.plan.launches import Launch
 from qgen.runtime.cuda.plan.resources import (
     formats_of,
@@ -53,7 +54,7 @@ class Mmq:
         numbers = {"splits": splits, "parts": parts, "in_cluster": cluster > 1, "stride": teams * launch.grid, **others}
         members = members_of(problem, self.tokens, blocks, **numbers)
         members = tuple(own | {"shares": teams * own["shares"]} for own in members)
-        return surrounded(gpu, Plan(problem, (launch,), self.int8, members), has_partials=parts > cluster)
+        return with_facts(surrounded(gpu, Plan(problem, (launch,), self.int8, members), has_partials=parts > cluster))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from qgen.codegen.lowering.tile import TILE_ROWS
 from qgen.codegen.targets.cuda import kernels
 from qgen.codegen.targets.cuda.target import CUDA
 from qgen.runtime.cuda.gpus import REGISTERS, TYPICAL, Gpu
+from qgen.runtime.cuda.plan.facts import with_facts
 from qgen.runtime.cuda.plan.launches import Launch
 from qgen.runtime.cuda.plan.resources import formats_of, idle_to_be_alone, largest, members_of, table_bytes
 from qgen.runtime.cuda.plan.surroundings import surrounded
@@ -92,7 +93,7 @@ class Mmvq:
         numbers = {"splits": splits, "expert_splits": splits // inputs, "teams": teams, "late": self.late}
         plan = Plan(problem, (launch,), int8=True, members=members_of(problem, self.tokens, shares, **numbers))
         is_complete = mixes or (is_fused and "mix" not in problem.operands)
-        return plan if is_complete else surrounded(gpu, plan, prepares=not is_fused)
+        return with_facts(plan if is_complete else surrounded(gpu, plan, prepares=not is_fused))
 
     def _suits(self, gpu: Gpu, problem: Problem) -> bool:
         if self.bulk and not gpu.has_wgmma:
@@ -103,8 +104,8 @@ class Mmvq:
 
 
 def _can_mix(problem: Problem) -> bool:
-    """Whether mixed MMVQ can run it: that weighs each expert's sums as they are."""
-    is_bare = not problem.activation and problem.operands <= {"ids", "mix", "residual"}
+    """Whether mixed MMVQ can run it: that weighs each expert's sums as they are, with any bias."""
+    is_bare = not problem.activation and problem.operands <= {"ids", "mix", "bias", "residual"}
     return "mix" in problem.operands and is_bare and problem.top_k <= MMVQ_WARPS
 
 

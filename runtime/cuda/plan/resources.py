@@ -39,5 +39,5 @@ def idle_to_be_alone(gpu: Gpu, shared_bytes: int) -> int:
 def members_of(problem: Problem, tile_tokens: int, shares: list[int], **others: int) -> tuple[dict[str, int], ...]:
     """For each segment, which has so many thread blocks for a tile of tokens."""
     tiles = problem.token_tiles(tile_tokens)
-    common = {"tile_tokens": tile_tokens, "tile_divisor": tile_tokens, "token_tiles": tiles, **others}
+    common = {"tile_tokens": tile_tokens, "token_tiles": tiles, **others}
     return tuple(common | {"shares": own, "first_place": tiles * sum(shares[:n])} for n, own in enumerate(shares))

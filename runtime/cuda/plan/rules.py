@@ -17,6 +17,7 @@ from qgen.runtime.problem import Plan, Problem, divide_up
 
 _HEAVY_TILE = 2048  # bytes; below 4 bits a weight, instructions bound MMVQ, and above that memory does
 _SHORT_ROW = 24  # panels
+_FEW_STEPS, _MANY_STEPS = 3, 6  # the tiles of a warp
 _MMVQ_START = 1.5  # of a thread block, in the time that a panel takes
 
 
@@ -55,6 +56,14 @@ def _mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
     is_middling = is_short and 1 < strips <= (4 if is_heavy else 8)
     if tokens <= 2 and is_middling and not problem.operands & {"norm", "residual"}:
         yield Mmvq(tokens=tokens, strips=1, registers=64, depth=2, bulk=True)
+    if tokens == 1 and problem.operands & {"norm", "residual"}:
+        steps = mmvq_steps(problem, strips)
+        if (
+            steps < _FEW_STEPS and "residual" in problem.operands
+        ):  # the ring takes nearly all while the last kernel runs
+            yield Mmvq(tokens=1, strips=1, registers=64, depth=3, bulk=True)
+        if steps > _MANY_STEPS and is_heavy and gpu.has_dependent_launch:
+            yield Mmvq(tokens=1, strips=1, registers=128, depth=3)
     if tokens <= 1 + is_short:  # every thread block rounds every token, which pays only if there is little to round
         yield from (Mmvq(tokens=tokens, strips=1, registers=128, depth=depth) for depth in (2, 1))
     # Two strips at once halve the reading of the tokens, if half as many warps still all have work.

@@ -34,11 +34,11 @@ def surrounded(gpu: Gpu, plan: Plan, *, prepares: bool = True, has_partials: boo
             for own in (own for own, own_group in zip(members, groups, strict=True) if own_group == group):
                 own["scratch"] = at
     else:
-        first["window"] = min(divide_up(problem.panels, first["splits"]), gpu.shared_bytes // 2 // (4 * TILE_COLUMNS))
-        before.append(_prepare_f16(gpu, problem, first["splits"], first["window"]))
+        preparing, first["window"] = _prepare_f16(gpu, problem, first["splits"])
+        before.append(preparing)
         scratch.take(2 * places * problem.panels * TILE_COLUMNS)
         token_scales_at = scratch.take(8 * places * first["splits"])
-        members = [own | {"token_scales_at": token_scales_at} for own in members]
+        members = [own | {"token_scales_at": token_scales_at, "window": first["window"]} for own in members]
     for index, (segment, own) in enumerate(zip(problem.segments, members, strict=True) if has_partials else ()):
         sums = problem.tokens * segment.strips * TILE_ROWS
         after.append(_in_fours(gpu, kernels.ADD_SPLITS, sums)._replace(segment=index))
@@ -77,7 +77,7 @@ def _groups(problem: Problem, is_half_deep: bool) -> list[int]:
 
 
 def _fan_out(problem: Problem) -> int:
-    return problem.top_k if problem.shares_inputs and problem.top_k <= _LARGEST_FAN_OUT else 1
+    return problem.sharing if problem.sharing <= _LARGEST_FAN_OUT else 1
 
 
 def _prepare_int8(problem: Problem, group: int) -> Launch:
@@ -87,15 +87,21 @@ def _prepare_int8(problem: Problem, group: int) -> Launch:
     return Launch(kernel, grid=divide_up(problem.tokens, 8) * problem.panels)
 
 
-def _prepare_f16(gpu: Gpu, problem: Problem, splits: int, window: int) -> Launch:
-    """Thread blocks are large, since multiprocessors that the last kernel left idle take as many as will fit."""
-    inputs, each = problem.tokens // _fan_out(problem), 2
-    kernel = kernels.prepare_f16(normed="norm" in problem.operands, routed=bool(problem.experts))
+def _prepare_f16(gpu: Gpu, problem: Problem, splits: int) -> tuple[Launch, int]:
+    """Returns the panels of its window too.
+
+    Thread blocks are large, since multiprocessors that the last kernel left idle take as many as will fit.
+    """
+    inputs, each, normed = problem.tokens // _fan_out(problem), 2, "norm" in problem.operands
+    narrow = not normed and dict(problem.dtypes).get("x", "float32") != "float32"
+    kernel = kernels.prepare_f16(normed=normed, routed=bool(problem.experts), narrow=narrow)
+    panel_bytes = kernels.window_panel(narrow=narrow).bytes
+    window = min(divide_up(problem.panels, splits), gpu.shared_bytes // 2 // panel_bytes)
     if not problem.invariant:  # the number of warps decides the order in which a norm adds its squares
         waves = inputs * problem.panels / (_BUSY_WARPS * gpu.multiprocessors)
         each = 1 if waves <= 1 else 2 if waves <= 4 else 4  # panels of a warp, whose start costs more than a panel
     threads = min(kernel.threads, 32 * divide_up(window, each))
-    return Launch(kernel, inputs * splits, threads, shared_bytes=4 * TILE_COLUMNS * window + 8 * 32)
+    return Launch(kernel, inputs * splits, threads, shared_bytes=panel_bytes * window + 8 * 32), window
 
 
 def _routed(gpu: Gpu, problem: Problem, preparing: Launch) -> list[Launch]:

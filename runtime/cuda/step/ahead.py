@@ -12,14 +12,14 @@ from qgen.runtime.cuda.plan.rules import plan_for
 from qgen.runtime.cuda.step import batch
 from qgen.runtime.cuda.step.calls import kernels_of
 from qgen.runtime.cuda.step.passes import Reading, padded_counts
-from qgen.runtime.cuda.step.transformer import Transformer
+from qgen.runtime.cuda.step.transformer import NO_ADDRESS, Transformer
 from qgen.runtime.problem import Problem
 
 _DEPTHS = [1 << power for power in range(21)]  # of the sequences, which decides how attention is launched
 
 
 def _no_memory(name: str, size: int) -> int:
-    return 0
+    return NO_ADDRESS
 
 
 def loading_kernels(formats: Iterable[Format]) -> list[Kernel]:

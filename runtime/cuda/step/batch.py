@@ -73,6 +73,8 @@ def ending(step: Step, memory: Memory, chosen: int, *, is_greedy: bool) -> Itera
         stride=stride,
         splits=splits,
         is_greedy=is_greedy,
+        divisor=step.model.logit_divisor,
+        cap=step.model.logit_cap,
     )
     yield Other(Launch(step_kernels.CHOOSE, count * splits, 256, shared_bytes=8 * 8), arguments)
     if not is_greedy:

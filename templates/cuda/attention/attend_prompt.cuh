@@ -27,8 +27,9 @@ template <int SIZE> QGEN_DEVICE void finish_heads(const Attention &a) {
         const int own = first + lane_index() / LANES;
         Head<SIZE, RUN> head;
         head.describe(a, smaller(own, all_heads - 1)), head.fetch(a, token), head.finish(a, turns);
-        uint8_t *tile = head.is_query ? query_tile<SIZE>(a, piece, head.number, n / TILE_PLACES) : head.tile_in_cache(a, sequence, position);
-        if (own < all_heads) head.store(tile, (head.is_query ? n : position) % TILE_PLACES);
+        uint8_t *tile = head.is_query ? query_tile<SIZE>(a, piece, head.number, n / TILE_PLACES)
+                                      : head.tile_in_cache(a, sequence, position);
+        if (own < all_heads) head.store(a, tile, (head.is_query ? n : position) % TILE_PLACES);
     }
 }
 
@@ -41,8 +42,10 @@ template <int SIZE, int QUERY_TILES, int KEY_TILES> QGEN_DEVICE void attend_prom
     // The last queries see the most, so they start first.
     const int head = blockIdx.x % a.heads, runs = gridDim.x / a.heads / a.piece_count;
     const Piece piece = a.pieces[blockIdx.x / a.heads % a.piece_count];
-    const int first = (runs - 1 - blockIdx.x / a.heads / a.piece_count) * WARPS * OWN, own_first = first + warp_index() * OWN;
+    const int first = (runs - 1 - blockIdx.x / a.heads / a.piece_count) * WARPS * OWN,
+              own_first = first + warp_index() * OWN;
     const Sequence sequence = a.sequences[piece.sequence];
+    const float sink = sink_of(a, head);
     wait_for_inputs();
     if (first >= piece.count) return;
 
@@ -69,7 +72,7 @@ template <int SIZE, int QUERY_TILES, int KEY_TILES> QGEN_DEVICE void attend_prom
         wait_for_copies<0>();
         sync_threads();
         request(values, tile);
-        attending.score(queries + warp_index() * QUERY_TILES * Tile::BYTES, keys);
+        attending.score(a, queries + warp_index() * QUERY_TILES * Tile::BYTES, keys);
         const int ahead = piece.position + own_first - tile * TILE_PLACES;
         if (ahead < KEYS - 1 || ahead + OWN > a.window) attending.mask(ahead, 1, a.window);
         wait_for_copies<0>();
@@ -80,11 +83,11 @@ template <int SIZE, int QUERY_TILES, int KEY_TILES> QGEN_DEVICE void attend_prom
 
     let_next_kernel_start();
     QGEN_UNROLL for (int q = 0; q < QUERY_TILES; q++) {
-        const float2 totals = attending.totals(q);
+        const float2 totals = attending.totals(q), peaks = attending.peaks[q];
         QGEN_UNROLL for (int half = 0; half < 2; half++) {
             const int n = own_first + q * TILE_PLACES + 8 * half + quad_index();
             const int64_t start = (int64_t(piece.first_token + n) * a.heads + head) * SIZE;
-            const float inverse = reciprocal(half ? totals.y : totals.x);
+            const float inverse = inverse_of_total(a, half ? totals.y : totals.x, half ? peaks.y : peaks.x, sink);
             QGEN_UNROLL for (int unit = 0; unit < Tile::UNITS; unit++) {
                 const float4 c = attending.sums[q][unit] * inverse;
                 if (const int column = 8 * unit + 2 * place_in_quad(); n < piece.count && column < SIZE)

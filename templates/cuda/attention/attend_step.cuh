@@ -39,7 +39,8 @@ template <int SIZE, int ROWS> struct Parts {
                 all = {{all.sums.x * shrink, all.sums.y * shrink}, peak, all.total * shrink};
                 QGEN_UNROLL for (int n = 0; n < AT_ONCE; n++) {
                     const float weight = first + n < count ? power_of_two(ends[n].x - peak) : 0;
-                    all.sums = {multiply_add(sums[n].x, weight, all.sums.x), multiply_add(sums[n].y, weight, all.sums.y)};
+                    all.sums = {multiply_add(sums[n].x, weight, all.sums.x),
+                                multiply_add(sums[n].y, weight, all.sums.y)};
                     all.total = multiply_add(ends[n].y, weight, all.total);
                 }
             }
@@ -87,7 +88,8 @@ template <int SIZE, int ROWS, int WARPS> QGEN_DEVICE void attend_step(const Atte
     uint8_t *own = warps + warp * Memory::WARP;
     const auto request = [&](int tile, bool values) {
         if (tile >= oldest)
-            Tile::template request<32>(own + values * Tile::BYTES, Tile::in_cache(a, sequence, key_head, tile) + values * Tile::BYTES);
+            Tile::template request<32>(own + values * Tile::BYTES,
+                                       Tile::in_cache(a, sequence, key_head, tile) + values * Tile::BYTES);
         commit_copies();
     };
     const int first_tile = newest - (warp * a.splits + split);
@@ -101,6 +103,7 @@ template <int SIZE, int ROWS, int WARPS> QGEN_DEVICE void attend_step(const Atte
         heads[i].describe(a, job < ROWS ? first_head + job : a.heads + (job - ROWS) * a.key_heads + key_head);
     }
     const Turns<SIZE, 1> turns(a, position);
+    if (a.sinks) prefetch_to_l1(a.sinks + (first_head + threadIdx.x % ROWS) * type_bytes(a.vector_type));
     if (a.in_cluster) wait_for_cluster();  // all of its shared memory now exists
     wait_for_inputs();
 
@@ -109,8 +112,8 @@ template <int SIZE, int ROWS, int WARPS> QGEN_DEVICE void attend_step(const Atte
         const int job = warp + i * WARPS;
         if (job >= jobs) break;
         heads[i].finish(a, turns);
-        heads[i].store(job < ROWS ? queries : fresh, job < ROWS ? job : job - ROWS);
-        if (job >= ROWS) heads[i].store(heads[i].tile_in_cache(a, sequence, position), position % TILE_PLACES);
+        heads[i].store(a, job < ROWS ? queries : fresh, job < ROWS ? job : job - ROWS);
+        if (job >= ROWS) heads[i].store(a, heads[i].tile_in_cache(a, sequence, position), position % TILE_PLACES);
     }
     sync_threads();
 
@@ -121,12 +124,13 @@ template <int SIZE, int ROWS, int WARPS> QGEN_DEVICE void attend_step(const Atte
             sync_warp();
             if (tile != newest) return;
             if (lane_index() < Tile::UNITS)
-                *reinterpret_cast<uint4 *>(own + values * Tile::BYTES + Tile::unit_at(lane_index(), position % TILE_PLACES)) =
+                *reinterpret_cast<uint4 *>(own + values * Tile::BYTES +
+                                           Tile::unit_at(lane_index(), position % TILE_PLACES)) =
                     *reinterpret_cast<const uint4 *>(fresh + Tile::unit_at(lane_index(), values));
             sync_warp();
         };
         await(false);
-        attending.score(queries, own);
+        attending.score(a, queries, own);
         sync_warp();
         request(tile - step, false);
         attending.mask(position - tile * TILE_PLACES, 0, a.window);
@@ -139,8 +143,9 @@ template <int SIZE, int ROWS, int WARPS> QGEN_DEVICE void attend_step(const Atte
     sync_threads();
 
     const auto write = [&](int row, int column, const typename Part::Merged &all) {
-        const float inverse = reciprocal(all.total);
-        store_two(a.type, a.y, (int64_t(token) * a.heads + first_head + row) * SIZE + column, {all.sums.x * inverse, all.sums.y * inverse});
+        const float inverse = inverse_of_total(a, all.total, all.peak, sink_of(a, first_head + row));
+        store_two(a.type, a.y, (int64_t(token) * a.heads + first_head + row) * SIZE + column,
+                  {all.sums.x * inverse, all.sums.y * inverse});
     };
     float *inbox = reinterpret_cast<float *>(shared_memory() + Memory::BYTES);
     float *splits = a.in_cluster ? in_first_of_cluster(inbox)

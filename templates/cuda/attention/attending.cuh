@@ -7,6 +7,16 @@ namespace qgen {
 
 constexpr float NO_PEAK = -1e30f;  // finite, so that a query that has seen nothing yet gives no NaN
 
+// A head's sink takes a share of the softmax as one more position would. Like all scores, it is for powers of two.
+QGEN_DEVICE float sink_of(const Attention &a, int head) {
+    return a.sinks ? load_one(a.vector_type, a.sinks, head) * LOG2_E : 0;
+}
+
+// What a query's sums are multiplied by in the end.
+QGEN_DEVICE float inverse_of_total(const Attention &a, float total, float peak, float sink) {
+    return reciprocal(a.sinks ? total + power_of_two(sink - peak) : total);
+}
+
 template <int SIZE, int QUERY_TILES, int KEY_TILES> class Attending {
     using Tile = HeadTile<SIZE>;
 
@@ -18,7 +28,7 @@ template <int SIZE, int QUERY_TILES, int KEY_TILES> class Attending {
         QGEN_UNROLL for (int q = 0; q < QUERY_TILES; q++) peaks[q] = {NO_PEAK, NO_PEAK};
     }
 
-    QGEN_DEVICE void score(const uint8_t *queries, const uint8_t *keys) {
+    QGEN_DEVICE void score(const Attention &a, const uint8_t *queries, const uint8_t *keys) {
         QGEN_UNROLL for (int i = 0; i < QUERY_TILES * 2 * KEY_TILES; i++) scores[i % QUERY_TILES][i / QUERY_TILES] = {};
         QGEN_UNROLL for (int unit = 0; unit < Tile::UNITS; unit += 2) {
             uint4 rows[QUERY_TILES];
@@ -30,6 +40,11 @@ template <int SIZE, int QUERY_TILES, int KEY_TILES> class Attending {
                     scores[q][2 * k + 1] = mma_f16(scores[q][2 * k + 1], rows[q], {key.y, key.w});
                 }
             }
+        }
+        QGEN_UNROLL for (int i = 0; i < QUERY_TILES * 2 * KEY_TILES && a.is_capped; i++) {
+            float4 &c = scores[i % QUERY_TILES][i / QUERY_TILES];
+            const float cap = a.cap * LOG2_E;
+            c = {capped(c.x, cap), capped(c.y, cap), capped(c.z, cap), capped(c.w, cap)};
         }
     }
 
@@ -63,7 +78,8 @@ template <int SIZE, int QUERY_TILES, int KEY_TILES> class Attending {
     // The sums of the weights.
     QGEN_DEVICE float2 totals(int q) const {
         float2 v = own_totals[q];
-        QGEN_UNROLL for (int mask = 1; mask < 4; mask *= 2) v = {v.x + shuffle_xor(v.x, mask), v.y + shuffle_xor(v.y, mask)};
+        QGEN_UNROLL for (int mask = 1; mask < 4; mask *= 2)
+            v = {v.x + shuffle_xor(v.x, mask), v.y + shuffle_xor(v.y, mask)};
         return v;
     }
 

@@ -66,6 +66,7 @@ inline int signed_bytesum(uint32_t word, int sum) {
 inline float reciprocal(float value) { return 1 / value; }
 inline float inverse_root(float value) { return 1 / __builtin_sqrtf(value); }
 inline float exponential(float value) { return __builtin_expf(value); }
+inline float logarithm(float value) { return __builtin_logf(value); }
 inline float power_of_two(float value) { return __builtin_exp2f(value); }
 inline float2 cosine_and_sine(float angle) { return {__builtin_cosf(angle), __builtin_sinf(angle)}; }
 inline float nearest_whole(float value) { return __builtin_rintf(value); }

@@ -62,6 +62,7 @@ QGEN_DEVICE float inverse_root(float value) {
     return value;
 }
 QGEN_DEVICE float exponential(float value) { return expf(value); }
+QGEN_DEVICE float logarithm(float value) { return __logf(value); }
 QGEN_DEVICE float power_of_two(float value) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
     return value;

@@ -105,7 +105,9 @@ template <class F, int TOKENS, int WARPS, int TEAMS, int STAGE_COLUMNS> class Ho
         const uint32_t token_tiles = tiles_in_use(p), places = token_tiles * p.shares;
         QGEN_ROLLED for (uint32_t at = first_place; at < places; at += p.stride) {
             const GridPlace place(p, at, token_tiles);
-            visit(Output(p, place, TokenTile::in_use(p, place.token_tile)), at + p.stride >= places);
+            const bool is_last = !p.staged_at || at + p.stride >= places;
+            visit(Output(p, place, TokenTile::in_use(p, place.token_tile)), is_last);
+            if (is_last) break;
         }
     }
 

@@ -7,6 +7,16 @@
 
 namespace qgen {
 
+// To the warp's own results, which are its expert's first split.
+QGEN_DEVICE void add_bias(const Product &p, const MmvqWork &work, int expert, float factor, float *results) {
+    float *of_split = results + work.split * work.block_strips.size() * TILE_ROWS;
+    const int end = smaller(TILE_ROWS * work.strips.end, p.rows);
+    sync_warp();
+    QGEN_ROLLED for (int row = TILE_ROWS * work.strips.begin + lane_index(); row < end; row += 32)
+        of_split[row - TILE_ROWS * work.block_strips.begin] +=
+            factor * load_one(p.type_of(p.bias_type), p.bias, index_in(p, 0, expert, row));
+}
+
 template <class F, class Columns, class Ring> QGEN_DEVICE void mixed_mmvq(const Product &p) {
     static_assert(Columns::TOKENS == 1);
     if (!p.late) let_next_kernel_start();
@@ -25,15 +35,21 @@ template <class F, class Columns, class Ring> QGEN_DEVICE void mixed_mmvq(const 
     const int expert = shuffle(exists ? int(id) : 0, 0);
     Columns columns(p, TokenTile(pair, 1, expert), quantized + slot * input_bytes);
     Ring ring(rings + warp_index() * Ring::BYTES, p, expert, exists ? work.strips : Range{}, panels);
+    if (p.bias) prefetch_rows(p, p.bias, p.bias_type, index_in(p, 0, expert, TILE_ROWS * work.block_strips.begin));
     wait_for_inputs();
 
     const float factor = exists ? load_one(p.type_of(p.mix_type), p.mix, pair) : unrouted_value(id);
     columns.quantize_panels(p, {panels.begin + work.team, panels.end}, p.teams);
     sync_threads();
-    const TokenTile tile(token, 1, 0);
-    prefetch_residual<1>(p, tile, work.block_strips);
+    const TokenTile tile(token, 1, expert);
+    prefetch_addends<1>(p, tile, work.block_strips);
     multiply_strips<F>(p, work, exists ? panels : Range{}, expert, columns, ring, table, results, factor);
-    add_own_splits<1>(p, tile, results, work.block_strips);
+    if (p.bias && exists && panels.begin == 0) add_bias(p, work, expert, factor, results);
+    add_own_splits<1>(p, tile, results, work.block_strips, [&](int, int row, SplitSums<1> sum_of) {
+        Residual residual;
+        residual.fetch(p, token, row);
+        store_result(p, token, row, sum_of(0), residual);
+    });
 }
 
 }  // namespace qgen

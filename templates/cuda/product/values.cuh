@@ -12,6 +12,11 @@ QGEN_DEVICE float infinity() { return as_float(0x7f800000); }
 QGEN_DEVICE float negative_infinity() { return -infinity(); }
 QGEN_DEVICE int type_bytes(Type type) { return type == FLOAT32 ? 4 : 2; }
 
+// cap * tanh(v / cap)
+QGEN_DEVICE float capped(float v, float cap) {
+    return multiply_add(-2 * cap, reciprocal(1 + power_of_two(v * (2 * LOG2_E * reciprocal(cap)))), cap);
+}
+
 QGEN_DEVICE float4 as_floats(uint4 v) { return {as_float(v.x), as_float(v.y), as_float(v.z), as_float(v.w)}; }
 QGEN_DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 QGEN_DEVICE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }

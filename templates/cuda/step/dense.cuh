@@ -1,7 +1,7 @@
 // Matrices of plain floats: routers, and an embedding or an output layer that is not quantized.
 //
-// A thread block multiplies DENSE_ROWS rows by a tile of tokens, with its warps taking the panels in turn. For a router,
-// the last one of each tile to end then chooses the experts.
+// A thread block multiplies DENSE_ROWS rows by a tile of tokens, with its warps taking the panels in turn. For a
+// router, the last one of each tile to end then chooses the experts.
 #pragma once
 #include "norm.cuh"
 #include "step_arguments.cuh"
@@ -29,11 +29,16 @@ struct DenseSums {
 QGEN_DEVICE void multiply_dense(const Dense &d, Range tokens, int first_row) {
     DenseSums *sums = reinterpret_cast<DenseSums *>(shared_memory());
     const int warps = warp_count(), bytes = type_bytes(d.matrix_type);
-    const auto row_of = [&](int i) { return d.matrix + int64_t(smaller(first_row + i, d.rows - 1)) * d.columns * bytes; };
+    const auto row_of = [&](int i) {
+        return d.matrix + int64_t(smaller(first_row + i, d.rows - 1)) * d.columns * bytes;
+    };
     const auto input_of = [&](int token) { return d.x + int64_t(token) * d.columns * type_bytes(d.type); };
     QGEN_UNROLL for (int i = 0; i < DENSE_ROWS; i++)
         if (const int at = 128 * threadIdx.x; at < d.columns * bytes) prefetch_to_l2(row_of(i) + at);
-    if (const int at = 128 * threadIdx.x; d.norm && at < d.columns * type_bytes(d.norm_type)) prefetch_to_l2(d.norm + at);
+    if (const int at = 128 * threadIdx.x; d.norm && at < d.columns * type_bytes(d.norm_type))
+        prefetch_to_l2(d.norm + at);
+    const int own_row = smaller<int>(first_row + threadIdx.x % DENSE_ROWS, d.rows - 1);
+    const float bias = d.bias ? load_one(d.matrix_type, d.bias, own_row) : 0;
     wait_for_inputs();
 
     QGEN_ROLLED for (int first = warp_index() * TILE_COLUMNS; first < d.columns; first += warps * TILE_COLUMNS) {
@@ -43,7 +48,7 @@ QGEN_DEVICE void multiply_dense(const Dense &d, Range tokens, int first_row) {
         gains.load(d.norm_type, d.norm, column, d.norm ? d.columns : 0);
         QGEN_UNROLL for (int i = 0; i < DENSE_ROWS; i++) raw[i].load(d.matrix_type, row_of(i), column, d.columns);
         float w[DENSE_ROWS][8], g[8];
-        gains.convert(d.norm_type, g);
+        convert_gains(gains, d.norm_type, d.gain_offset, g);
         QGEN_UNROLL for (int i = 0; i < DENSE_ROWS; i++) raw[i].convert(d.matrix_type, w[i]);
         QGEN_ROLLED for (int n = 0; n < tokens.size(); n++) {
             float x[8], dots[DENSE_ROWS] = {};
@@ -69,7 +74,7 @@ QGEN_DEVICE void multiply_dense(const Dense &d, Range tokens, int first_row) {
         QGEN_IN_FOURS for (int warp = 0; warp < warps; warp++)
             dot += sums[n * warps + warp].rows[i % DENSE_ROWS], squares += sums[n * warps + warp].squares;
         if (d.norm) dot *= inverse_rms(squares, d.columns, d.eps);
-        if (row < d.rows) d.y[int64_t(tokens.begin + n) * d.y_stride + row] = dot;
+        if (row < d.rows) d.y[int64_t(tokens.begin + n) * d.y_stride + row] = dot + bias;
     }
 }
 
@@ -90,9 +95,11 @@ QGEN_DEVICE void choose_experts(const Dense &d, int64_t token, uint32_t *ranks) 
     };
     QGEN_ROLLED for (int first = lane_index(); first < d.rows; first += 4 * 32) {
         uint32_t bits[4];
-        QGEN_UNROLL for (int i = 0; i < 4; i++) bits[i] = load4(d.y + token * d.y_stride + smaller(first + 32 * i, d.rows - 1));
         QGEN_UNROLL for (int i = 0; i < 4; i++)
-            if (const int expert = first + 32 * i; expert < d.rows) consider(expert, ranks[expert] = rank_of(as_float(bits[i])));
+            bits[i] = load4(d.y + token * d.y_stride + smaller(first + 32 * i, d.rows - 1));
+        QGEN_UNROLL for (int i = 0; i < 4; i++)
+            if (const int expert = first + 32 * i; expert < d.rows)
+                consider(expert, ranks[expert] = rank_of(as_float(bits[i])));
     }
     const float highest = logit_of(largest_of_warp(best));
     const auto weight = [&](float logit) { return power_of_two((logit - highest) * LOG2_E); };

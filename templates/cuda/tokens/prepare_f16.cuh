@@ -45,41 +45,45 @@ template <bool HAS_NORM> QGEN_DEVICE float2 sizes_of_threads(float2 own, float2 
 
 // A run of an input's chunks of 8 values. They wait in shared memory, through which far more loads can be in flight
 // than through what is left of L1. Each thread copies and converts its own chunks, and then stores parts of its
-// neighbours'.
-template <bool HAS_NORM> class Window {
+// neighbours'. A narrow window keeps 16-bit values as they are, and so takes half the memory. It cannot have a norm.
+template <bool HAS_NORM, bool IS_NARROW> class Window {
+    static_assert(!HAS_NORM || !IS_NARROW);
+
   public:
-    QGEN_DEVICE Window(uint8_t *shared, Range chunks)
-        : slots(reinterpret_cast<EightValues *>(shared)), chunks(chunks) {}
+    static constexpr int CHUNK_BYTES = IS_NARROW ? 16 : 32, PANEL_BYTES = PANEL_CHUNKS * CHUNK_BYTES;
+
+    QGEN_DEVICE Window(uint8_t *shared, Range chunks) : slots(shared), chunks(chunks) {}
 
     QGEN_DEVICE void request(const Product &p, const uint8_t *input) const {
+        const int bytes = IS_NARROW ? 2 : type_bytes(p.type);
         QGEN_ROLLED for (int n = threadIdx.x; n < chunks.size(); n += blockDim.x) {
             const int column = 8 * (chunks.begin + n);
-            const uint8_t *from = input + column * type_bytes(p.type);
-            if (column >= p.columns) slot(n) = {};  // zeros cancel whatever pads the tile
-            if (column < p.columns) start_copy16(&slot(n).first, from);
-            if (column < p.columns && p.type == FLOAT32) start_copy16(&slot(n).second, from + 16);
+            uint4 *to = slot<uint4>(n);
+            if (column >= p.columns) to[0] = to[!IS_NARROW] = {};  // zeros cancel whatever pads the tile
+            if (column < p.columns) start_copy16(to, input + column * bytes);
+            if (column < p.columns && bytes == 4) start_copy16(to + 1, input + column * bytes + 16);
         }
         commit_copies();
     }
 
-    // Makes the values float32, times any gains. `sizes` collects their largest magnitude and the input's squares.
+    // `sizes` collects the values' largest magnitude, and the input's squares. Unless the window is narrow, they become
+    // float32, times any gains.
     QGEN_DEVICE void convert(const Product &p, float2 &sizes) const {
         EightValues gains;
         if (HAS_NORM) load_gains(p, gains, threadIdx.x);
         wait_for_copies<0>();
         QGEN_ROLLED for (int n = threadIdx.x; n < chunks.size(); n += blockDim.x) {
             float v[8], factors[8];
-            slot(n).convert(p.type, v);
+            EightValues{slot<uint4>(n)[0], slot<uint4>(n)[!IS_NARROW]}.convert(type_of(p), v);
             if constexpr (HAS_NORM) {
-                gains.convert(p.type_of(p.norm_type), factors);
+                convert_gains(gains, p.type_of(p.norm_type), p.gain_offset, factors);
                 load_gains(p, gains, n + blockDim.x);
                 sizes.y += sum_of_squares(v);
                 QGEN_UNROLL for (int i = 0; i < 8; i++) v[i] *= factors[i];
             }
             QGEN_UNROLL for (int i = 0; i < 8; i++) sizes.x = larger_magnitude(sizes.x, v[i]);
-            float4 *floats = reinterpret_cast<float4 *>(&slot(n));
-            if (HAS_NORM || p.type != FLOAT32)
-                floats[0] = {v[0], v[1], v[2], v[3]}, floats[1] = {v[4], v[5], v[6], v[7]};
+            if (HAS_NORM || (!IS_NARROW && p.type != FLOAT32))
+                slot<float4>(n)[0] = {v[0], v[1], v[2], v[3]}, slot<float4>(n)[1] = {v[4], v[5], v[6], v[7]};
         }
     }
 
@@ -88,7 +92,8 @@ template <bool HAS_NORM> class Window {
         QGEN_IN_TWOS for (int n = threadIdx.x; n < chunks.size(); n += blockDim.x) {
             uint32_t pairs[4];
             QGEN_UNROLL for (int i = 0; i < 4; i++) {
-                const float2 v = reinterpret_cast<const float2 *>(&slot(n / 4 * 4 + i))[place_in_quad()];
+                const float2 v = IS_NARROW ? widen(p.type, slot<uint32_t>(n / 4 * 4 + i)[place_in_quad()])
+                                           : slot<float2>(n / 4 * 4 + i)[place_in_quad()];
                 pairs[i] = to_f16x2(v.x * gain, v.y * gain);
             }
             const uint32_t chunk = chunks.begin + n;
@@ -101,23 +106,28 @@ template <bool HAS_NORM> class Window {
     }
 
   private:
+    QGEN_STATIC Type type_of(const Product &p) { return IS_NARROW && p.type != FLOAT16 ? BFLOAT16 : p.type; }
+
     // They are shuffled so that the quads read different banks.
-    QGEN_DEVICE EightValues &slot(uint32_t n) const { return slots[n ^ n / 4 % 4]; }
+    template <class T> QGEN_DEVICE T *slot(uint32_t n) const {
+        return reinterpret_cast<T *>(slots + (n ^ n / (128 / CHUNK_BYTES) % 4) * CHUNK_BYTES);
+    }
 
     QGEN_DEVICE void load_gains(const Product &p, EightValues &gains, int n) const {
         gains.load(p.type_of(p.norm_type), p.norm, 8 * (chunks.begin + n), smaller(8 * chunks.end, p.columns));
     }
 
-    EightValues *slots;
+    uint8_t *slots;
     Range chunks;
 };
 
 // Shared memory: a window of p.window panels, that of sizes_of_threads, then that of the places.
-template <bool HAS_NORM, class Places> QGEN_DEVICE void prepare_f16(const Product &p) {
+template <bool HAS_NORM, bool IS_NARROW, class Places> QGEN_DEVICE void prepare_f16(const Product &p) {
+    using Own = Window<HAS_NORM, IS_NARROW>;
     let_next_kernel_start();
     const int split = p.splits.remainder(blockIdx.x), step = PANEL_CHUNKS * p.window;
     const Range panels = Range{0, p.panels()}.part(split, p.splits);
-    float2 *warp_sizes = reinterpret_cast<float2 *>(shared_memory() + step * sizeof(EightValues));
+    float2 *warp_sizes = reinterpret_cast<float2 *>(shared_memory() + p.window * Own::PANEL_BYTES);
     const Places places(p, p.splits.quotient(blockIdx.x), reinterpret_cast<uint8_t *>(warp_sizes + 32));
     const uint8_t *input = input_of(p, places.first_token);
     const int bytes = type_bytes(p.type), begin = TILE_COLUMNS * panels.begin;
@@ -128,9 +138,7 @@ template <bool HAS_NORM, class Places> QGEN_DEVICE void prepare_f16(const Produc
 
     // As a rule there is one window. If there are more, all but the last are read twice.
     const int first = PANEL_CHUNKS * panels.begin, last = PANEL_CHUNKS * panels.end;
-    const auto window_at = [&](int chunk) {
-        return Window<HAS_NORM>(shared_memory(), {chunk, smaller(chunk + step, last)});
-    };
+    const auto window_at = [&](int chunk) { return Own(shared_memory(), {chunk, smaller(chunk + step, last)}); };
     float2 sizes = {}, unused = {};
     int at = first;
     window_at(at).request(p, input);

@@ -33,8 +33,11 @@ QGEN_DEVICE float unrouted_value(int64_t id) { return id == -1 ? 0 : not_a_numbe
 // A warp writes it.
 QGEN_DEVICE void store_unrouted(const Product &p, int token, int64_t id) {
     const float value = unrouted_value(id);
-    QGEN_ROLLED for (int row = 4 * lane_index(); row < p.rows; row += 128)
-        deliver(p, token, row, {value, value, value, value});
+    QGEN_ROLLED for (int row = 4 * lane_index(); row < p.rows; row += 128) {
+        Delivery delivery;
+        delivery.fetch(p, token, row);
+        delivery.deliver(p, token, row, {value, value, value, value});
+    }
 }
 
 struct TokenTile {

@@ -22,7 +22,7 @@ void add_splits() {
     const uint strip = row / TILE_ROWS << gated();
     float4 sums = sums_of(expert, place, strip, row % TILE_ROWS), gates = 0;
     if (gated() != 0) gates = sums_of(expert, place, strip + 1, row % TILE_ROWS);
-    if (p.is_plain != 0 && p.activation == UNGATED && p.residual == 0 && type_of(p.y_type) == FLOAT32) {
+    if (p.is_plain != 0 && type_of(p.y_type) == FLOAT32) {
         store16(p.y + 4 * index_in(p.y_gap, token, row), asuint(sums));
         return;
     }
