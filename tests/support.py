@@ -18,9 +18,9 @@ ROOT = Path(__file__).resolve().parent.parent
 every_format = pytest.mark.parametrize("fmt", [*map(qgen.load_format, qgen.format_names())], ids=lambda fmt: fmt.name)
 
 # One for each decode strategy. Between them they have groups of 16 and 32, offsets, signs and row headers.
-UNLIKE = ("Q4_K", "Q2_K", "Q8_0", "IQ4_KS", "IQ2_XS", "IQ3_S", "IQ2_KT")
+UNLIKE = ("Q4_K", "Q2_K", "Q8_0", "IQ4_KS", "IQ2_K", "IQ2_XS", "IQ3_S", "IQ2_KT")
 unlike_formats = pytest.mark.parametrize("fmt", [*map(qgen.load_format, UNLIKE)], ids=UNLIKE)
-UNLIKE_ON_VULKAN = (*UNLIKE, "IQ1_S", "IQ2_K", "IQ2_KL", "IQ5_K")
+UNLIKE_ON_VULKAN = (*UNLIKE, "IQ1_S", "IQ2_KL", "IQ5_K")
 # On lavapipe, only these get every shader. They too have groups of 16 and 32, offsets, a table, signs and a row header.
 IN_EVERY_SHADER = ("Q4_K", "IQ4_KS", "IQ2_XS")
 

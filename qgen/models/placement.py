@@ -106,5 +106,5 @@ def _has_no_tensors(model: Any, path: str) -> bool:
 
 def _accelerate(module: str) -> Any:
     if not find_spec("accelerate"):
-        raise MissingExtra("a device_map for several devices needs the package accelerate")
+        raise MissingExtra("a device_map for several devices needs accelerate; install qgen with the extra [torch]")
     return import_module(f"accelerate.{module}")

@@ -67,7 +67,7 @@ def test_each_kind_of_product(product, tokens, device, monkeypatch):
 @pytest.mark.parametrize("any_device", ["cuda", "cuda/sm_75", "cuda/sm_80"], indirect=True)
 @pytest.mark.parametrize("product", [segments, gated_and_ragged, in_place, mixed_experts])
 def test_each_kind_in_each_kernel(product, any_device, monkeypatch):
-    for name, tokens in zip(UNLIKE, (1, 2, 3, 8, 16, 40, 3000), strict=True):
+    for name, tokens in zip(UNLIKE, (1, 2, 3, 8, 100, 16, 40, 3000), strict=True):
         assert_facts_change_no_bit(lambda: product(name, tokens, any_device), monkeypatch)  # noqa: B023
 
 

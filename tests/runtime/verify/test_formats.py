@@ -98,6 +98,23 @@ def test_a_users_format(text, tmp_path, device):
         CHECKS["offsets"](fmt, device)
 
 
+@pytest.mark.parametrize("device", ["emulator"], indirect=True)
+@pytest.mark.parametrize(
+    ("levels", "is_halved"),
+    [
+        ("-127, -90, -61, -40, -25, -12, -3, -1, 1, 2, 9, 21, 44, 70, 101, 127", True),
+        ("90, 71, 55, 40, 28, 17, 9, 3, -2, -9, -20, -33, -50, -72, -99, -120", True),
+        ("100, -100, 7, -7, 50, -50, 0, 127, -128, 20, -20, 80, -80, 3, 33, -33", False),
+    ],
+    ids=["the whole range", "falling", "in no order"],
+)
+def test_tables_of_16_levels(levels, is_halved, tmp_path, device):
+    text = f"format T\nblock 32\ntable t = [{levels}]\nfield d f16\nfield code u4 per 1\nscale d\nlevel t[code]"
+    fmt = format_from(text, tmp_path)
+    assert ("halves" in device.target.lower(fmt).strategy.title) == is_halved
+    run_checks(fmt, device, ("dequantize", "levels"))
+
+
 def test_a_byte_table_that_is_too_large_for_shared_memory(tmp_path, device):
     np.savetxt(tmp_path / "grid.txt", np.random.default_rng(0).integers(-100, 100, (8192, 8)), "%d")
     text = (
