@@ -6,13 +6,15 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from support import MY3, open_or_skip
 
 import qgen
 from qgen.cli import main
 from qgen.runtime.devices import open_device
 
-collect_ignore = [] if find_spec("torch") and find_spec("transformers") else ["calibration", "models", "pytorch"]
+_NEED_TORCH = ["calibration", "models", "pytorch", "serving"]
+collect_ignore = [] if find_spec("torch") and find_spec("transformers") else _NEED_TORCH
 
 
 def pytest_configure(config):
@@ -90,6 +92,27 @@ def any_device(request):
 def place(request):
     """A torch device."""
     return request.param
+
+
+@pytest.fixture(scope="session")
+def converted(tmp_path_factory, worker_id):
+    """Gives the file of one of `families.CASES`, in float32 or in a format. All workers share the files."""
+    from families import convert_all
+
+    folder = tmp_path_factory.getbasetemp()
+    folder = (folder if worker_id == "master" else folder.parent) / "converted"
+    folder.mkdir(exist_ok=True)
+
+    def file_of(case, format=None):
+        plain, quantized = folder / f"{case}.gguf", folder / f"{case}-{format}.gguf"
+        with FileLock(folder / "lock"):
+            if not (folder / "mixtral").exists():  # so that it is tried once
+                convert_all(folder)
+            if format and not quantized.exists():
+                assert main(["quantize", str(plain), str(quantized), "--format", format, "--threads", "1"]) == 0
+        return quantized if format else plain
+
+    return file_of
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Gives a model that was built without memory its weights from a GGUF file, by filling or replacing its layers."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from qgen.codegen.errors import Error
+from qgen.codegen.language.expressions import Array
 from qgen.gguf.file import GgufFile
 from qgen.models.architectures import EXPERT_ROLES, Architecture
 from qgen.models.configuration import keys_of
@@ -18,7 +19,7 @@ from qgen.models.positions import ROPE_FACTORS, rope_gain
 from qgen.models.tensors import Split, Stored, Tensors
 from qgen.torch.dense_output import DenseOutputLayer
 from qgen.torch.layers import Embedding, Experts, GatedMlp, Linear, OutputLayer, ScaledEmbedding
-from qgen.torch.mixtures import EXPERT_PARTS, fill_experts, layout_of, stack_of
+from qgen.torch.mixtures import expert_shapes, fill_experts, layout_of
 from qgen.torch.packed import Packed
 from qgen.torch.rearranged import ShuffledLinear, SplitLinear
 
@@ -35,7 +36,11 @@ def rotary_of(file: GgufFile, tensors: Tensors, kind: Any, config: Any) -> Any:
     return rotary
 
 
-def dense_values(stored: Stored | Split, device: torch.device) -> torch.Tensor:
+class HasValues(Protocol):
+    def values(self) -> Array: ...
+
+
+def dense_values(stored: HasValues, device: torch.device) -> torch.Tensor:
     """Plain numbers keep their type, since torch converts them much faster than NumPy, and on the device."""
     values = stored.values()
     if values.dtype == ml_dtypes.bfloat16:
@@ -158,16 +163,15 @@ class Filler:
 
     def _fill_experts(self, block: str, path: str) -> None:
         module = self.model.get_submodule(path)
-        stems, activation = [f"{block}.{role}" for role in EXPERT_ROLES], self.architecture.activation
-        shapes = {stem: tuple(stack_of(module, part).shape) for stem, part in zip(stems, EXPERT_PARTS, strict=True)}
-        stored = [self.tensors.take(f"{stem}.weight", shapes[stem]) for stem in stems]
-        biased = stems if module.has_bias else []
-        biases = [self._dense(self.tensors.take(f"{stem}.bias", shapes[stem][:2])) for stem in biased]
+        stored, stored_biases = self.tensors.experts(block, expert_shapes(module), module.has_bias)
+        biases, activation = list(map(self._dense, stored_biases)), self.architecture.activation
         if all(map(self._stays_packed, stored)):
             gate, up, down = map(self._packed, stored)
             self.model.set_submodule(path, Experts(gate, up, down, activation, biases, layout=layout_of(module)))
         elif any(map(self._stays_packed, stored)):
-            raise Error(f"{', '.join(f'{stem}.weight' for stem in stems)} must all be quantized, or none")
+            raise Error(
+                f"{', '.join(f'{block}.{role}.weight' for role in EXPERT_ROLES)} must all be quantized, or none"
+            )
         else:
             fill_experts(module, list(map(self._dense, stored)), biases)
 

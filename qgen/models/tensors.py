@@ -92,6 +92,12 @@ class Tensors:
             self.take(for_values, (config.num_attention_heads, config.v_head_dim, columns)),
         )
 
+    def experts(self, block: str, shapes: list[tuple[int, ...]], has_bias: bool) -> tuple[list[Stored], list[Stored]]:
+        """The weights of a layer's `EXPERT_ROLES`, and their biases or none."""
+        stems = {f"{block}.{role}": shape for role, shape in zip(EXPERT_ROLES, shapes, strict=True)}
+        weights = [self.take(f"{stem}.weight", shape) for stem, shape in stems.items()]
+        return weights, [self.take(f"{stem}.bias", shape[:2]) for stem, shape in stems.items() if has_bias]
+
     def value(self, name: str, shape: tuple[int, ...]) -> Stored:
         """One of the record's `layer_values`. The file leaves out its axes of length one, and so does the result."""
         return self.take(name, tuple(size for size in shape if size != 1) or (1,))

@@ -1,6 +1,7 @@
 """A GGUF model's tokenizer as a transformers one, with its special tokens and chat templates."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from gguf import Keys, TokenType
@@ -19,6 +20,7 @@ _CHATML = (
 )
 # The comment swallows the line break. So the template still starts on a line of its own, where Jinja trims it alike.
 _WRITE_BOS = "{{ bos_token }}{# #}\n"
+_AFTER_BOS = "{% set chat %}\nTEMPLATE{% endset %}{{ '' if chat.startswith(bos_token) else bos_token }}{{ chat }}"
 
 
 def load_tokenizer(path: str | os.PathLike[str]) -> Any:
@@ -41,6 +43,26 @@ def build_tokenizer(file: GgufFile) -> Any:
     tokenizer.add_bos_token = adds_bos(vocabulary)
     tokenizer.add_eos_token = vocabulary.metadata.value(Keys.Tokenizer.ADD_EOS, False)
     return tokenizer
+
+
+def save_tokenizer(file: GgufFile, folder: Path) -> None:
+    """For programs that load it with transformers alone, so its chat templates do what `GgufTokenizer` would.
+
+    On loading, a token with a role would be cut out of every text. So an ordinary one has its role only in templates.
+    """
+    tokenizer, variables = build_tokenizer(file), ""
+    tokenizer.__class__ = PreTrainedTokenizerFast
+    wrapper = _AFTER_BOS if tokenizer.add_bos_token else "TEMPLATE"
+    for role, token in tokenizer.special_tokens_map.items():
+        if token not in tokenizer.get_added_vocab():
+            variables += f"{{% set {role} = {token!a} %}}\n"
+            setattr(tokenizer, role, None)
+    templates = {
+        name: variables + wrapper.replace("TEMPLATE", text.removesuffix("\n")) + "\n"  # Jinja drops one at the end
+        for name, text in _chat_templates(file).items()
+    }
+    tokenizer.chat_template = templates if len(templates) > 1 else templates.get("default")
+    tokenizer.save_pretrained(folder, save_jinja_files=False)  # those would take their names from the file
 
 
 class _Uncopied:

@@ -118,7 +118,7 @@ class ScaledEmbedding(Embedding):
         return super().forward(input) * self.embed_scale
 
 
-def _fused(x: Tensor, weights: Packed, gate: Packed | None = None, **options: Any) -> Tensor:
+def packed_product(x: Tensor, weights: Packed, gate: Packed | None = None, **options: Any) -> Tensor:
     data, format, shape = weights.operands()
     gate_data, gate_format, _ = gate.operands() if gate else (None, None, None)
     product = Product(x, [data], [format], [shape], gate=gate_data, gate_format=gate_format, **options)
@@ -217,12 +217,12 @@ class Experts(nn.Module):
             inner = ACTIVATIONS[self.activation](gate + of_gate, up + of_up)
         else:
             biases = {"bias": up_bias, "gate_bias": gate_bias}
-            inner = _fused(x, self.up, self.gate, ids=ids, activation=self.activation, **biases)
+            inner = packed_product(x, self.up, self.gate, ids=ids, activation=self.activation, **biases)
         if changes := self._changes("down_proj", inner, ids):
-            each = sum(changes, _fused(inner, self.down, ids=ids, bias=down_bias))
+            each = sum(changes, packed_product(inner, self.down, ids=ids, bias=down_bias))
             y = (each * top_k_weights.unsqueeze(-1)).sum(dim=-2)
         else:
-            y = _fused(inner, self.down, ids=ids, bias=down_bias, mix=top_k_weights)
+            y = packed_product(inner, self.down, ids=ids, bias=down_bias, mix=top_k_weights)
         return y.to(hidden_states.dtype)
 
     def _changes(self, target: str, x: Tensor, ids: Tensor) -> list[Tensor]:
@@ -240,7 +240,7 @@ class GatedMlp(nn.Module):
         gate, up = self.gate_proj, self.up_proj
         if type(gate) is Linear and type(up) is Linear and not is_watched(gate) and not is_watched(up):
             biases = {"bias": up.bias_for(x), "gate_bias": gate.bias_for(x)}
-            inner = _fused(x, up.packed, gate.packed, activation=self.activation, **biases)
+            inner = packed_product(x, up.packed, gate.packed, activation=self.activation, **biases)
         else:  # an adapter or a hook must see each layer called
             inner = ACTIVATIONS[self.activation](gate(x), up(x))
         y: Tensor = self.down_proj(inner)

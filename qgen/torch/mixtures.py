@@ -60,6 +60,11 @@ def stack_of(experts: Any, part: str, values: Tensor | None = None) -> Tensor:
     return _rows_of(experts, part, values.mT if experts.is_transposed else values)
 
 
+def expert_shapes(experts: Any) -> list[tuple[int, ...]]:
+    """[experts, rows, columns] of each of `EXPERT_PARTS`."""
+    return [tuple(stack_of(experts, part).shape) for part in EXPERT_PARTS]
+
+
 def bias_of(experts: Any, part: str) -> Tensor | None:
     """The view [experts, rows] of the bias of a part of dense experts."""
     return (

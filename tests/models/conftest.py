@@ -1,31 +1,7 @@
 from functools import partial
 
 import pytest
-from filelock import FileLock
 from support import open_or_skip
-
-from qgen.cli import main
-
-
-@pytest.fixture(scope="session")
-def converted(tmp_path_factory, worker_id):
-    """Gives the file of one of `families.CASES`, in float32 or in a format. All workers share the files."""
-    from families import convert_all
-
-    folder = tmp_path_factory.getbasetemp()
-    folder = (folder if worker_id == "master" else folder.parent) / "converted"
-    folder.mkdir(exist_ok=True)
-
-    def file_of(case, format=None):
-        plain, quantized = folder / f"{case}.gguf", folder / f"{case}-{format}.gguf"
-        with FileLock(folder / "lock"):
-            if not (folder / "mixtral").exists():  # so that it is tried once
-                convert_all(folder)
-            if format and not quantized.exists():
-                assert main(["quantize", str(plain), str(quantized), "--format", format, "--threads", "1"]) == 0
-        return quantized if format else plain
-
-    return file_of
 
 
 @pytest.fixture

@@ -117,6 +117,7 @@ _HYBRID_PARTS = {
 _QWEN3_5 = replace(
     PLAIN,
     name="qwen35",
+    runs_in_vllm=False,
     model_type="qwen3_5_text",
     settings=_HYBRID | DENSE,
     layer_parts=_HYBRID_PARTS | MLP_PARTS,

@@ -49,6 +49,7 @@ class Architecture:
     is_llama_like: bool = False  # whether a layer computes what runtime/cuda/step/passes.py does with these parts
     # From numbers of that pass's `Transformer` to the settings that give them.
     step_settings: Mapping[str, str] = field(default_factory=dict)
+    runs_in_vllm: bool = True
 
     # ---- How a file differs from the transformers model
     fits: Callable[[Metadata], bool] = lambda keys: True  # tells apart the records of one name

@@ -1,0 +1,114 @@
+"""The folder that stands for a GGUF file in vLLM: its configuration and tokenizer, and the file's path."""
+
+import hashlib
+import math
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from qgen.codegen.errors import Error
+from qgen.gguf.file import GgufFile
+from qgen.models.architectures import architecture_of
+from qgen.models.configuration import config_of
+from qgen.models.filling import rotary_of
+from qgen.models.hub import open_model
+from qgen.models.tensors import Tensors
+from qgen.models.tokenizing import save_tokenizer
+from qgen.models.vocabulary import Vocabulary
+from qgen.runtime.cache import cache_folder
+from qgen.runtime.files import replacing, scratch_folder
+from qgen.torch.operators.keys import format_key
+from qgen.vllm import NAME
+
+_BANDS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}  # those of every Llama 3
+
+
+def point_at_folder(arguments: Any) -> None:
+    """Changes vLLM's `EngineArgs`, once, from a file to its folder. The model keeps the name that it was given."""
+    if Path(arguments.model).parent == cache_folder().absolute() / "vllm":
+        return
+    if arguments.enable_lora:
+        raise Error("qgen does not run vLLM's LoRA adapters; merge the adapter into the file first")
+    if arguments.hf_config_path:
+        raise Error("a GGUF file has its own configuration; give hf_overrides in place of hf_config_path")
+    if arguments.load_format not in ("auto", NAME):
+        raise Error(f"qgen loads the file itself, and cannot use the load format {arguments.load_format!r}")
+    file, name = open_model(arguments.model), arguments.model
+    vocabulary, has_own_tokenizer = Vocabulary(file), arguments.tokenizer in (None, name)
+    folder = _written(file, vocabulary, with_tokenizer=has_own_tokenizer and not arguments.skip_tokenizer_init)
+    arguments.model, arguments.load_format = str(folder), NAME
+    arguments.served_model_name = arguments.served_model_name or name
+    arguments.masked_token_ids = [*(arguments.masked_token_ids or ()), *vocabulary.suppressed()] or None
+    if has_own_tokenizer:
+        arguments.tokenizer = arguments.model
+
+
+def empty_model(file: GgufFile) -> Any:
+    """The transformers model, without memory. vLLM knows the weights by its names."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config_of(file, Vocabulary(file)))
+
+
+def _written(file: GgufFile, vocabulary: Vocabulary, with_tokenizer: bool) -> Path:
+    """A folder is named after all that it holds, so it is never out of date, and nor is what vLLM compiled for it."""
+    config, parent = _config(file), cache_folder().absolute() / "vllm"
+    parent.mkdir(parents=True, exist_ok=True)
+    with scratch_folder(parent) as scratch:
+        config.save_pretrained(draft := scratch / "draft")
+        GenerationConfig(eos_token_id=sorted(vocabulary.stops) or None).save_pretrained(draft)
+        if with_tokenizer:
+            save_tokenizer(file, draft)
+        contents = {path.name: path.read_bytes() for path in sorted(draft.iterdir())}
+    folder = parent / hashlib.sha256(b"".join(contents.values())).hexdigest()[:32]
+    for name, content in contents.items():
+        with replacing(folder / name) as path:
+            path.write_bytes(content)
+    return folder
+
+
+def _config(file: GgufFile) -> Any:
+    architecture, model = architecture_of(file), empty_model(file)
+    if not architecture.runs_in_vllm:
+        raise Error(f"{file.paths[0]} has the architecture {architecture.name!r}, which qgen does not run in vLLM")
+    config = model.config
+    if architecture.rotary:
+        config.rope_parameters = _rotation(file, model, type(model.get_submodule(architecture.rotary)))
+        if beta := config.rope_parameters.get("llama_4_scaling_beta"):  # vLLM looks for it here
+            context = config.rope_parameters["original_max_position_embeddings"]
+            config.llama_4_scaling = {"beta": beta, "original_max_position_embeddings": context}
+    formats = repr([(name, format_key(tensor.format)) for name, tensor in file.items() if tensor.format])
+    config.architectures, config.dtype = [type(model).__name__], torch.bfloat16
+    config.quantization_config = {
+        "quant_method": NAME,
+        "file": str(Path(file.paths[0]).absolute()),
+        "formats": hashlib.sha256(formats.encode()).hexdigest(),
+        "release": version("qgen-kernels"),
+    }
+    return config
+
+
+def _rotation(file: GgufFile, model: Any, kind: Any) -> dict[str, Any]:
+    """vLLM takes no table of factors for the angles. So this finds the settings from which Llama 3's were made."""
+    config, own = model.config, model.config.rope_parameters
+    wanted, plain = rotary_of(file, Tensors(file, architecture_of(file), model), kind, config), kind(config)
+    if not isinstance(plain.rope_type, str) or _rotate_alike(plain, wanted):
+        return dict(own)
+    factors = plain.inv_freq / wanted.inv_freq
+    most, (low, high) = round(factors.max().item(), 4), _BANDS.values()
+    between = (factors > 1.001) & (factors < most / 1.001)
+    if plain.rope_type == "default" and between.any():
+        blends = (most / factors[between] - 1) / (most - 1)
+        context = ((low + (high - low) * blends) * math.tau / plain.inv_freq[between]).median().item()
+        stretch = {"rope_type": "llama3", "factor": most, "original_max_position_embeddings": round(context)}
+        config.rope_parameters = own | _BANDS | stretch
+        if _rotate_alike(kind(config), wanted):
+            return dict(config.rope_parameters)
+    raise Error(f"{file.paths[0]} scales its rotation in a way for which vLLM has no setting")
+
+
+def _rotate_alike(one: Any, other: Any) -> bool:
+    has_the_gain = math.isclose(one.attention_scaling, other.attention_scaling, rel_tol=1e-6)
+    return has_the_gain and torch.allclose(one.inv_freq, other.inv_freq, rtol=1e-5, atol=0)

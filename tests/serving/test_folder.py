@@ -1,0 +1,95 @@
+"""The folder from which vLLM reads a file's configuration and tokenizer. These need no vLLM."""
+
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from models import changed_model, tiny_model
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+import qgen
+from qgen.torch import load_tokenizer
+from qgen.vllm.folder import point_at_folder
+
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setenv("QGEN_CACHE_DIR", str(tmp_path / "cache"))
+    tiny_model(tmp_path / "m.gguf", "llama", hidden_size=64, intermediate_size=64)
+    return tmp_path / "m.gguf"
+
+
+def pointed(path, **given):
+    unset = dict.fromkeys(["enable_lora", "hf_config_path", "tokenizer", "skip_tokenizer_init", "served_model_name"])
+    usual = {"model": str(path), "load_format": "auto", "masked_token_ids": None}
+    arguments = SimpleNamespace(**unset | usual | given)
+    point_at_folder(arguments)
+    return arguments
+
+
+def test_the_model_keeps_its_name_and_a_given_tokenizer(path):
+    arguments = pointed(path)
+    point_at_folder(again := SimpleNamespace(**vars(arguments)))
+    assert again == arguments
+    assert (arguments.served_model_name, arguments.tokenizer) == (str(path), arguments.model)
+    arguments = pointed(path, served_model_name=["mine"], tokenizer="another")
+    assert (arguments.served_model_name, arguments.tokenizer) == (["mine"], "another")
+
+
+def test_stop_tokens_and_those_that_are_never_written(path):
+    keys = {"tokenizer.ggml.eot_token_id": 7, "tokenizer.ggml.suppress_tokens": [9]}
+    arguments = pointed(changed_model(path, keys), masked_token_ids=[5])
+    assert GenerationConfig.from_pretrained(arguments.model).eos_token_id == [2, 7]
+    assert arguments.masked_token_ids == [5, 9]
+
+
+def test_other_formats_at_the_same_path_get_another_folder(path, run):
+    """vLLM keeps its compiled graphs by the folder's name, and they hold the formats."""
+    folders = []
+    for name in ("Q8_0", "Q4_0", "Q8_0"):
+        run("quantize", path, f"{len(folders)}.gguf", "--format", name)
+        folders.append(pointed(shutil.copy(f"{len(folders)}.gguf", "served.gguf")).model)
+    assert folders[0] == folders[2] != folders[1]
+
+
+@pytest.mark.parametrize("adds_bos", [False, True])
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}", "  {% set turns = 1 %}\n", "\n"])
+def test_a_chat_and_a_text_get_the_ids_of_load_tokenizer(start, adds_bos, path):
+    template = start + "{% for message in messages %}{{ message.content }}</s>{% endfor %}\n"
+    path = changed_model(path, {"tokenizer.chat_template": template, "tokenizer.ggml.add_bos_token": adds_bos})
+    saved, own = AutoTokenizer.from_pretrained(pointed(path).model), load_tokenizer(path)
+    chat = [{"role": "user", "content": "the thing"}]
+    assert saved.apply_chat_template(chat).input_ids == own.apply_chat_template(chat).input_ids
+    assert saved("in <s>the thing").input_ids == own("in <s>the thing").input_ids
+
+
+def test_an_ordinary_token_can_start_each_text(path):
+    saved = AutoTokenizer.from_pretrained(pointed(changed_model(path, {"tokenizer.ggml.add_bos_token": True})).model)
+    assert saved("<s>").input_ids == [1, 30, 85, 32]
+
+
+@pytest.mark.parametrize(("factor", "head"), [(8.0, 128), (32.0, 64)])
+def test_llama_3s_factors_become_their_settings_again(factor, head, path):
+    rotation = LLAMA3 | {"factor": factor, "original_max_position_embeddings": 8192}
+    tiny_model(path, "llama", rope_parameters=rotation, head_dim=head, max_position_embeddings=131072)
+    assert AutoConfig.from_pretrained(pointed(path).model).rope_parameters == rotation
+
+
+def test_refusals(path, converted):
+    factors = {"rope_freqs.weight": np.linspace(1, 8, 8, dtype=np.float32)}
+    for keys, edit in (({}, lambda tensors: tensors.update(factors)), ({"llama.rope.scaling.attn_factor": 2.0}, len)):
+        with pytest.raises(qgen.Error, match="scales its rotation in a way for which vLLM has no setting"):
+            pointed(changed_model(path, keys, edit))
+    for given, text in (
+        ({"enable_lora": True}, "merge the adapter"),
+        ({"hf_config_path": "folder"}, "give hf_overrides"),
+        ({"load_format": "dummy"}, "cannot use the load format 'dummy'"),
+    ):
+        with pytest.raises(qgen.Error, match=text):
+            pointed(path, **given)
+    for case, name in (("deepseek_v3", "deepseek2"), ("qwen3_5_moe", "qwen35moe")):
+        with pytest.raises(qgen.Error, match=f"architecture '{name}', which qgen does not run in vLLM"):
+            pointed(converted(case))

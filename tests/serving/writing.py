@@ -1,0 +1,58 @@
+"""Lets vLLM write with each model, one after the other, since its imports take most of the time.
+
+usage: writing.py JOBS.json RESULTS.json. A job has LLM's `options`, and `prompts` or a `chat`.
+"""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+
+
+def products(model):
+    """Of each kind of layer that has qgen's weights: its class, and how many packed matrices it holds."""
+    layers = {
+        path.rpartition(".")[2]: layer.packed for path, layer in model.named_modules() if "packed" in layer._modules
+    }
+    return {
+        name: [type(own).__name__, sum(hasattr(part, "operands") for part in own.modules())]
+        for name, own in layers.items()
+    }
+
+
+def written(job):
+    from torch._dynamo.utils import counters
+    from vllm import LLM, SamplingParams
+    from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()  # which would import all again, for each family
+    usual = {"quantization": "qgen", "dtype": "float32", "enforce_eager": True, "max_model_len": 90}
+    usual |= {"kv_cache_memory_bytes": 64 << 20, "gpu_memory_utilization": 0.05, "max_num_batched_tokens": 128}
+    llm = None
+    counters.clear()
+    try:
+        llm = LLM(**usual | {"max_num_seqs": 4} | job["options"])
+        greedy = SamplingParams(temperature=0, max_tokens=job["tokens"], logprobs=0)
+        outputs = llm.chat([job["chat"]], greedy) if "chat" in job else llm.generate(job["prompts"], greedy)
+        texts = [
+            (output.prompt_token_ids, own.token_ids, own.cumulative_logprob)
+            for output in outputs
+            for own in output.outputs
+        ]
+        is_alone = llm.llm_engine.vllm_config.parallel_config.world_size == 1
+        own = llm.apply_model(products)[0] if is_alone else None
+        return {"texts": texts, "products": own, "graphs": counters["stats"]["unique_graphs"]}
+    except Exception as error:
+        traceback.print_exc()
+        return {"error": str(error)}
+    finally:
+        if llm:
+            llm.llm_engine.engine_core.shutdown()
+        destroy_model_parallel()
+        destroy_distributed_environment()
+
+
+if __name__ == "__main__":
+    jobs = json.loads(Path(sys.argv[1]).read_text())
+    Path(sys.argv[2]).write_text(json.dumps({name: written(job) for name, job in jobs.items()}))
