@@ -73,9 +73,11 @@ def _meaning(spec: Spec) -> tuple[object, ...]:
         for record in (spec.header, spec.storage)
     ]
     fields = {name: (field.type, field.per) for name, field in spec.fields.items()}
-    tables = {name: (table.values.shape, table.values.tobytes()) for name, table in spec.tables.items()}
+    tables = {
+        name: (table.values.shape, table.values.dtype, table.values.tobytes()) for name, table in spec.tables.items()
+    }
     signs = spec.signs and (spec.signs.field.name, spec.signs.parity)
-    return spec.block, fields, tables, records, signs, *map(str, (spec.scale, spec.offset, spec.level))
+    return spec.block, fields, tables, records, signs, spec.rotation, *map(str, (spec.scale, spec.offset, spec.level))
 
 
 def format_names() -> list[str]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from qgen.codegen.codec.modules import module_of
 from qgen.codegen.codec.records import gather, scatter
+from qgen.codegen.codec.rotation import rotated
 from qgen.codegen.errors import Error
 from qgen.codegen.language.codebook import Codebook
 from qgen.codegen.language.expressions import Array, Expr
@@ -62,11 +63,15 @@ def pack_nearest(spec: Spec, raws: Mapping[str, Array]) -> Array:
 
 def dequantize(spec: Spec, packed: Array) -> Array:
     columns = columns_of(spec, packed)
-    return decode_rows(spec, packed.reshape(-1, packed.shape[-1])).reshape(*packed.shape[:-1], columns)
+    weights = decode_rows(spec, packed.reshape(-1, packed.shape[-1]))
+    if spec.rotation > 1:
+        for chunk in np.array_split(weights, weights.size // _CHUNK_WEIGHTS + 1):
+            chunk[...] = rotated(chunk, spec.rotation)
+    return weights.reshape(*packed.shape[:-1], columns)
 
 
 def decode_rows(spec: Spec, rows: Array) -> Array:
-    """The weights of packed [rows, row_bytes], on NumPy or CuPy."""
+    """The weights of packed [rows, row_bytes] as they are stored, so with any rotation, on NumPy or CuPy."""
     xp, columns = module_of(rows), spec.columns(rows.shape[1])
     weights: Array = xp.empty((len(rows), columns), np.float32)
     step = max(1, (_CHUNK_WEIGHTS if xp is np else _GPU_CHUNK_WEIGHTS) // columns)
@@ -93,12 +98,13 @@ def join(fields: Sequence[Field], raws: Mapping[str, Array], length: int) -> Arr
     return joined
 
 
+@np.errstate(invalid="ignore")
 def levels(spec: Spec, raws: Mapping[str, Array], columns: int) -> Array:
-    """Each weight's level with its sign applied, as int8 [rows, columns]."""
+    """Each weight's level with its sign applied, as int8 or float32 [rows, columns]."""
     book = spec.codebook
     entries = join(book.code_fields + book.variant_fields, raws, columns // book.width)
     xp = module_of(entries)
-    if book.width > 1 or entries.dtype != np.uint8 or xp is not np:
+    if book.is_float or book.width > 1 or entries.dtype != np.uint8 or xp is not np:
         values: Array = xp.asarray(book.levels).reshape(-1, book.width).take(entries, axis=0)
     elif (shift := _shift_of_levels(book)) is not None:
         values = entries.view(np.int8) + shift if shift else entries.view(np.int8)

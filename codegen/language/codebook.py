@@ -21,7 +21,12 @@ class Codebook:
 
     code_fields: tuple[Field, ...]
     variant_fields: tuple[Field, ...]
-    levels: Array  # int8 [variant, code, width], before signs
+    levels: Array  # int8 or float32 [variant, code, width], before signs
+
+    @property
+    def is_float(self) -> bool:
+        """Whether the levels are floats. Some of those may be infinite or NaN."""
+        return bool(self.levels.dtype == np.float32)
 
     @cached_property
     def width(self) -> int:
@@ -55,9 +60,11 @@ def enumerate_levels(level: Expr, fields: Mapping[str, Field], tables: Mapping[s
     variants = tuple(field for field in used if field.per != width)
     values = {name: value[:, None] for name, value in every_value(codes + variants).items()}
     levels = evaluate(level, values, arrays(tables), np.arange(width))
-    lowest = -127 if signed else -128
-    if levels.min() < lowest or levels.max() > 127:
+    is_float, lowest = levels.dtype == np.float32, -127 if signed else -128
+    if not np.isfinite(levels).any():
+        raise Mistake(level.at, "every level is infinite or NaN; look for a division by zero")
+    if not is_float and (levels.min() < lowest or levels.max() > 127):
         cause = f"levels run from {levels.min()} to {levels.max()}, outside int8 ({lowest} to 127)"
-        raise Mistake(level.at, cause)
-    levels = np.broadcast_to(levels, (len(levels), width)).astype(np.int8)
+        raise Mistake(level.at, f"{cause}; move a factor to `scale`, or write `1.0 * (...)` for float levels")
+    levels = np.broadcast_to(levels, (len(levels), width)).astype(np.float32 if is_float else np.int8)
     return Codebook(codes, variants, levels.reshape(1 << total_bits(variants), -1, width))

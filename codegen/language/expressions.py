@@ -10,9 +10,19 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-SYMBOLS = {"and": "&", "add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "pow": "**"}
+_RANKED = (
+    {"or": "|"},
+    {"xor": "^"},
+    {"and": "&"},
+    {"left": "<<", "right": ">>"},
+    {"add": "+", "sub": "-"},
+    {"mul": "*", "div": "/", "floordiv": "//", "mod": "%"},
+    {"neg": "-"},
+    {"pow": "**"},
+)
+_PRECEDENCE = {op: rank for rank, symbols in enumerate(_RANKED) for op in symbols}
+SYMBOLS = {op: symbol for symbols in _RANKED for op, symbol in symbols.items() if op != "neg"}
 FUNCTIONS = ("abs", "bytesum", "pow2")
-_PRECEDENCE = {"and": 0, "add": 1, "sub": 1, "mul": 2, "div": 2, "floordiv": 2, "mod": 2, "neg": 3, "pow": 4}
 
 
 class Position(NamedTuple):
@@ -30,7 +40,10 @@ class Mistake(Exception):
 
 @dataclass(frozen=True)
 class Expr:
-    """`op` is "number", "name", "lookup" (in the table `name`), "neg", a key of SYMBOLS or one of FUNCTIONS."""
+    """`op` is "number", "name", "lookup" (in the table `name`), "neg", a key of SYMBOLS or one of FUNCTIONS.
+
+    A look-up's `number` is added to the column that it reads.
+    """
 
     op: str
     args: tuple["Expr", ...] = ()
@@ -73,18 +86,25 @@ class Expr:
 
 
 def is_float(expr: Expr, float_names: frozenset[str]) -> bool:
-    """Whether the value is a float. Refuses floats where only integers make sense."""
+    """Whether the value is a float. Refuses floats where only integers make sense.
+
+    Among `float_names`, that of a table ends in "[]".
+    """
     floats = [is_float(arg, float_names) for arg in expr.args]
     if any(floats) and expr.op not in ("add", "sub", "mul", "div", "neg", "abs"):
         what = "a table's index" if expr.op == "lookup" else f"`{SYMBOLS.get(expr.op, expr.op)}`"
         raise Mistake(expr.at, f"{what} takes integers, but `{expr.args[floats.index(True)]}` is a float")
-    if expr.op == "name":
-        return expr.name in float_names
+    if expr.op in ("name", "lookup"):
+        return expr.name + "[]" * (expr.op == "lookup") in float_names
     return any(floats) or expr.op in ("div", "pow2") or isinstance(expr.number, float)
 
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
     "and": np.bitwise_and,
+    "left": np.left_shift,
+    "right": np.right_shift,
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -123,11 +143,14 @@ def _value(
         return values[expr.name]
     args = [_value(arg, values, tables, column, as_array) for arg in expr.args]
     if expr.op == "lookup":
-        return as_array(_look_up(expr, as_array(tables[expr.name]), args[0], column))
+        return as_array(_look_up(expr, as_array(tables[expr.name]), args[0], column + int(expr.number)))
     if expr.op in ("floordiv", "mod") and not args[1].all():
         raise Mistake(expr.args[1].at, f"division by zero: `{expr.args[1]}` can be 0")
     if expr.op == "pow" and (args[1] < 0).any():
         raise Mistake(expr.args[1].at, f"the exponent `{expr.args[1]}` can be negative; use pow2 or a division")
+    if expr.op in ("left", "right") and ((args[1] < 0) | (args[1] > 63)).any():
+        reach = f"`{expr.args[1]}` runs from {args[1].min()} to {args[1].max()}"
+        raise Mistake(expr.args[1].at, f"a shift is by 0 to 63 bits, but {reach}; `& 63` would keep it there")
     if expr.op == "div" or np.float32 in [arg.dtype.type for arg in args]:
         args = [arg.astype(np.float32, copy=False) for arg in args]
     return as_array(_OPERATIONS[expr.op](*args))

@@ -8,7 +8,8 @@ import numpy as np
 
 from qgen.codegen.language.expressions import Array, Position
 
-NAMED_TYPE_BITS = {"f16": 16, "f32": 32, "ue4m3": 8, "trit": 2}
+FLOAT_BITS = {"f16": 16, "f32": 32, "bf16": 16, "e4m3": 8, "e5m2": 8, "ue4m3": 8}
+NAMED_TYPE_BITS = FLOAT_BITS | {"trit": 2}
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Field:
 
     @property
     def is_float(self) -> bool:
-        return self.type in ("f16", "f32", "ue4m3")
+        return self.type in FLOAT_BITS
 
     @property
     def is_signed(self) -> bool:
@@ -42,16 +43,22 @@ class Field:
 
     def value(self, raw: Array) -> Array:
         """What the raw bits mean, as int64 or float32."""
-        if self.type == "f16":
-            return raw.astype(np.uint16, copy=False).view(np.float16).astype(np.float32)
-        if self.type == "f32":
-            return raw.astype(np.uint32).view(np.float32)
+        if self.type in ("f16", "e5m2"):  # the shorter of each pair is the top half of the longer
+            return _from_f16(raw << np.uint16(16 - self.bits))
+        if self.type in ("f32", "bf16"):
+            return (raw.astype(np.uint32) << np.uint32(32 - self.bits)).view(np.float32)
         whole = raw.astype(np.int64)
+        if self.type == "e4m3":  # shifted into an f16, it is 256 times too small
+            return _from_f16((whole & 0x80) << 8 | np.where(whole & 0x7F == 0x7F, 0xFC, whole & 0x7F) << 7) * 256
         if self.type == "ue4m3":  # as llama.cpp reads it: the top bit is ignored, and 0x7f, the NaN, is zero
             exponent, mantissa = whole >> 3 & 15, whole & 7
             magnitude = np.where(exponent, (8 + mantissa) << exponent, 2 * mantissa) / 1024
             return np.where(whole == 0x7F, 0, magnitude).astype(np.float32)
         return whole - (whole >> (self.bits - 1) << self.bits) if self.is_signed else whole
+
+
+def _from_f16(bits: Array) -> Array:
+    return bits.astype(np.uint16, copy=False).view(np.float16).astype(np.float32)
 
 
 def total_bits(fields: Iterable[Field]) -> int:

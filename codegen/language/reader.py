@@ -1,5 +1,6 @@
 """Checks a spec's statements against each other and builds the `Spec`."""
 
+import math
 from collections.abc import Sized
 from itertools import takewhile
 
@@ -8,12 +9,13 @@ from qgen.codegen.language import limits
 from qgen.codegen.language.codebook import enumerate_levels
 from qgen.codegen.language.expressions import Expr, Mistake, Position, evaluate, is_float
 from qgen.codegen.language.fields import NAMED_TYPE_BITS, Field, every_value, total_bits
-from qgen.codegen.language.spec import Signs, Source, Spec
+from qgen.codegen.language.spec import Signs, Source, Spec, float_names
 from qgen.codegen.language.storage import Storage, store_as_placed, store_in_order
 from qgen.codegen.language.syntax import Statement, parse, position
 from qgen.codegen.language.tables import FileReader, Table, arrays, check_names, read_table
 
 SMALLEST_GROUP = 16
+ROTATIONS = (32, 64, 128, 256)
 _KEYWORDS = ("format", "id", "block", "table", "field", "scale", "offset", "level", "signs", "layout")
 
 
@@ -66,7 +68,7 @@ class _Reader:
                 self.fields[self._new_name(statement)] = self._field(statement)
             elif statement.kind.endswith("_table"):
                 self.tables[self._new_name(statement)] = read_table(statement, self.tables, read_file)
-        self.floats = frozenset(name for name, field in self.fields.items() if field.is_float)
+        self.floats = float_names(self.fields, self.tables)
 
     def spec(self, description: str, source: Source) -> Spec:
         name = self.single["format"].parts[1]
@@ -89,6 +91,7 @@ class _Reader:
             offset=offset,
             level=level,
             signs=signs,
+            rotation=self._rotation(),
             codebook=enumerate_levels(level, self.fields, self.tables, signed=signs is not None),
             header=store_in_order([field for field in self.fields.values() if not field.per], self.block),
             storage=self._storage(),
@@ -142,7 +145,7 @@ class _Reader:
 
     def _try_every_value(self, expr: Expr) -> None:
         """Runs each integer part over all values of its fields, so that no stored bytes can make it fail later."""
-        if is_float(expr, self.floats):
+        if is_float(expr, self.floats) and expr.op != "lookup":
             for arg in expr.args:
                 self._try_every_value(arg)
             return
@@ -156,9 +159,22 @@ class _Reader:
     def _level(self) -> Expr:
         expr: Expr = self.single["level"].parts[1]
         check_names(expr, self.fields, self.tables, grids=True)
-        if is_float(expr, self.floats):
-            raise Mistake(expr.at, "`level` must be an integer; move floats and `/` to `scale`")
+        is_float(expr, self.floats)  # refuses a float among the operands of `&` and the like
         return expr
+
+    def _rotation(self) -> int:
+        if "rotate" not in self.single:
+            return 1
+        _, kind, size = self.single["rotate"].parts
+        if kind != "hadamard":
+            raise Mistake(position(kind), f"unknown rotation {kind}; write `rotate hadamard {size}`")
+        if int(size) not in ROTATIONS:
+            raise Mistake(position(size), f"a rotation takes 32, 64, 128 or 256 weights, not {size}")
+        if self.block % int(size):
+            cause = f"a rotation of {size} does not divide the block of {self.block}"
+            hint = f"write `block {math.lcm(self.block, int(size))}`, and `per {self.block}` after fields that had none"
+            raise Mistake(position(size), f"{cause}; {hint}")
+        return int(size)
 
     def _signs(self) -> Signs | None:
         if "signs" not in self.single:

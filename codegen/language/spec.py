@@ -13,7 +13,7 @@ from qgen.codegen.language.codebook import Codebook
 from qgen.codegen.language.expressions import Array, Expr, evaluate
 from qgen.codegen.language.fields import Field
 from qgen.codegen.language.storage import Storage
-from qgen.codegen.language.tables import Table, arrays
+from qgen.codegen.language.tables import Table, arrays, float_tables
 
 
 class Source(NamedTuple):
@@ -31,9 +31,13 @@ class Signs:
     parity: bool
 
 
+def float_names(fields: Mapping[str, Field], tables: Mapping[str, Table]) -> frozenset[str]:
+    return float_tables(tables) | {name for name, field in fields.items() if field.is_float}
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Spec:
-    """A format, in which each weight is scale * level + offset."""
+    """A format, in which each stored weight is scale * level + offset."""
 
     name: str
     description: str
@@ -45,6 +49,7 @@ class Spec:
     offset: Expr | None
     level: Expr
     signs: Signs | None
+    rotation: int  # so many neighbouring weights are stored rotated by a Hadamard matrix; 1 leaves them as they are
     codebook: Codebook
     header: Storage
     storage: Storage
@@ -68,7 +73,7 @@ class Spec:
 
     @property
     def float_names(self) -> frozenset[str]:
-        return frozenset(name for name, field in self.fields.items() if field.is_float)
+        return float_names(self.fields, self.tables)
 
     def fields_of(self, *exprs: Expr | None) -> list[Field]:
         names = {name for expr in exprs if expr for name in expr.names()}

@@ -8,7 +8,8 @@ from typing import Any
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
 
 from qgen.codegen.language import limits
-from qgen.codegen.language.expressions import FUNCTIONS, Expr, Mistake, Position
+from qgen.codegen.language.expressions import FUNCTIONS, SYMBOLS, Expr, Mistake, Position
+from qgen.codegen.language.fields import FLOAT_BITS
 
 _TERMINALS = {
     "_NL": "the end of the line",
@@ -16,7 +17,8 @@ _TERMINALS = {
     "INT": "a whole number",
     "NUMBER": "a number",
     "STRING": "a file name in double quotes",
-    "TYPE": "a type (u1 to u16, i2 to i16, f16, f32, ue4m3 or trit)",
+    "TYPE": f"a type (u1 to u16, i2 to i16, {', '.join(FLOAT_BITS)} or trit)",
+    "ROTATE": "`rotate hadamard`",
     "UNIT": "`bit`, `trit`, `gray`",
     "SCHEME": "`bits` or `parity`",
     "$END": "the end of the file",
@@ -78,7 +80,7 @@ def _convert(node: Any, depth: int) -> Any:
             if parts[0] not in FUNCTIONS:
                 raise Mistake(position(parts[0]), f"unknown function {parts[0]}; there are {', '.join(FUNCTIONS)}")
             return Expr(str(parts[0]), parts[1:], at=position(parts[0]))
-        case "and" | "add" | "sub" | "mul" | "div" | "floordiv" | "mod" | "neg" | "pow":
+        case _ if kind in SYMBOLS or kind == "neg":
             return Expr(kind, parts, at=parts[0].at)
     return Statement(kind, parts)
 

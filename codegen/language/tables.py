@@ -1,4 +1,4 @@
-"""Tables of integers: listed in the spec, read from a file or computed."""
+"""Tables of integers or of floats: listed in the spec, read from a file or computed."""
 
 import io
 from collections.abc import Callable, Mapping
@@ -26,8 +26,13 @@ class Formula:
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    values: Array  # int64 [entries, width]
+    values: Array  # int64 or float32 [entries, width]
     formula: Formula | None = None
+
+
+def float_tables(tables: Mapping[str, Table]) -> frozenset[str]:
+    """Their names, as `is_float` takes them."""
+    return frozenset(f"{name}[]" for name, table in tables.items() if table.values.dtype == np.float32)
 
 
 def arrays(tables: Mapping[str, Table]) -> dict[str, Array]:
@@ -35,9 +40,19 @@ def arrays(tables: Mapping[str, Table]) -> dict[str, Array]:
 
 
 def read_table(statement: Statement, earlier: Mapping[str, Table], read_file: FileReader) -> Table:
+    """One float among its values makes all of them floats."""
+    table = _read_table(statement, earlier, read_file)
+    if not (is_finite := np.isfinite(table.values).all(axis=1)).all():
+        entry = is_finite.argmin()
+        cause = f"a table holds finite numbers, but entry {entry} is {' '.join(map(str, table.values[entry]))}"
+        raise Mistake(statement.at, cause)
+    return table
+
+
+def _read_table(statement: Statement, earlier: Mapping[str, Table], read_file: FileReader) -> Table:
     name, *parts = statement.parts
     if statement.kind == "list_table":
-        return Table(np.array([evaluate_integers(item, {}, earlier) for item in parts]).reshape(-1, 1))
+        return Table(_as_array([_evaluate(item, {}, earlier).item() for item in parts]).reshape(-1, 1))
     if statement.kind == "file_table":
         try:
             table = Table(_parse_rows(read_file(parts[0][1:-1])))
@@ -51,7 +66,7 @@ def read_table(statement: Statement, earlier: Mapping[str, Table], read_file: Fi
         raise Mistake(position(column), f"both indices of table {name} are called {entry}")
     _check_shape(statement, earlier, int(entries), int(width))
     indices = {str(entry): np.arange(int(entries))[:, None], str(column): np.arange(int(width))[None, :]}
-    values = np.broadcast_to(evaluate_integers(expr, indices, earlier), (int(entries), int(width)))
+    values = np.broadcast_to(_evaluate(expr, indices, earlier), (int(entries), int(width)))
     return Table(values, Formula(str(entry), str(column), expr))
 
 
@@ -79,10 +94,20 @@ def _operations(expr: Expr, tables: Mapping[str, Table], sizes: Mapping[str, int
 
 
 def evaluate_integers(expr: Expr, variables: Mapping[str, Array], tables: Mapping[str, Table]) -> Array:
+    if (values := _evaluate(expr, variables, tables)).dtype == np.float32:
+        raise Mistake(expr.at, f"`{expr}` is a float, but a whole number is needed here; `//` divides integers")
+    return values
+
+
+def _evaluate(expr: Expr, variables: Mapping[str, Array], tables: Mapping[str, Table]) -> Array:
     check_names(expr, variables, tables)
-    if is_float(expr, frozenset()):
-        raise Mistake(expr.at, f"`{expr}` is a float, but a whole number is needed here")
+    is_float(expr, float_tables(tables))  # refuses a float among the operands of `&` and the like
     return evaluate(expr, variables, arrays(tables))
+
+
+@np.errstate(over="ignore")
+def _as_array(numbers: list[int | float]) -> Array:
+    return np.array(numbers, np.float32 if float in map(type, numbers) else np.int64)
 
 
 def _check_shape(statement: Statement, earlier: Mapping[str, Table], entries: int, width: int) -> None:
@@ -94,7 +119,7 @@ def _check_shape(statement: Statement, earlier: Mapping[str, Table], entries: in
 
 
 def _parse_rows(text: str) -> Array:
-    rows: list[list[int]] = []
+    rows: list[list[int | float]] = []
     for number, line in enumerate(io.StringIO(text), 1):
         if not (words := line.partition("#")[0].replace(",", " ").split(maxsplit=max(WIDTHS))):
             continue
@@ -103,11 +128,11 @@ def _parse_rows(text: str) -> Array:
                 f"line {number} passes the limit of {max(WIDTHS)} values an entry, or of {limits.VALUES} in all"
             )
         try:
-            rows.append([int(np.int64(word)) for word in words])
+            rows.append([int(np.int64(word)) if set(word).isdisjoint(".eE") else float(word) for word in words])
         except (ValueError, OverflowError):
-            raise ValueError(f"line {number} is not a list of whole numbers") from None
+            raise ValueError(f"line {number} is not a list of numbers such as -3 or 0.25") from None
         if len(words) != len(rows[0]):
             raise ValueError(f"line {number} has {len(words)} values, but the first entry has {len(rows[0])}")
     if not rows:
         raise ValueError("it has no entries")
-    return np.array(rows, np.int64)
+    return _as_array([number for row in rows for number in row]).reshape(len(rows), -1)

@@ -7,12 +7,15 @@ from qgen.codegen.language.spec import Spec
 
 
 def inline_formulas(spec: Spec, expr: Expr, column: int = 0) -> Expr:
-    """Replaces look-ups in computed tables by the tables' own expressions."""
+    """Replaces look-ups in computed tables by the tables' own expressions. Those in a grid then read this column."""
     args = tuple(inline_formulas(spec, arg, column) for arg in expr.args)
-    if expr.op == "lookup" and (formula := (table := spec.tables[expr.name]).formula):
-        at = Expr("number", number=column if table.values.shape[1] > 1 else 0)
-        return _substitute(formula.expr, {formula.entry: args[0], formula.column: at})
-    return replace(expr, args=args)
+    if expr.op != "lookup":
+        return replace(expr, args=args)
+    table = spec.tables[expr.name]
+    column = column if table.values.shape[1] > 1 else 0
+    if formula := table.formula:
+        return _substitute(formula.expr, {formula.entry: args[0], formula.column: Expr("number", number=column)})
+    return replace(expr, args=args, number=column)
 
 
 def _substitute(expr: Expr, values: dict[str, Expr]) -> Expr:

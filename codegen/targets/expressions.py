@@ -11,8 +11,6 @@ from qgen.codegen.language.spec import Spec
 from qgen.codegen.lowering.strategies import as_words
 from qgen.codegen.targets.target import Target
 
-_FLOAT_READERS = {"f16": "from_f16", "f32": "as_float", "ue4m3": "from_ue4m3"}
-
 
 def variable(field: Field) -> str:
     """The prefix keeps a user's name clear of keywords and macros."""
@@ -22,7 +20,7 @@ def variable(field: Field) -> str:
 def value_of(field: Field, raw: str) -> str:
     """A float, or the low 32 bits of an integer."""
     if field.is_float:
-        return f"{_FLOAT_READERS[field.type]}({raw})"
+        return f"as_float({raw})" if field.type == "f32" else f"from_{field.type}({raw})"
     return f"sign_extend({raw}, {field.bits})" if field.is_signed else raw
 
 
@@ -31,7 +29,9 @@ class Emitter:
 
     def __init__(self, spec: Spec, target: Target) -> None:
         self.spec, self._target = spec, target
-        self.arrays: dict[str, list[int]] = {}  # the tables that the emitted code reads from global memory
+        self.arrays: dict[
+            str, list[int]
+        ] = {}  # the tables that the code reads from global memory; floats as their bits
         self._widths: dict[Expr, int] = {}
 
     def as_float(self, expr: Expr) -> str:
@@ -42,6 +42,8 @@ class Emitter:
             return f"float({self._exact(expr)})"
         if expr.op == "name":
             return variable(self.spec.fields[expr.name])
+        if expr.op == "lookup":
+            return f"as_float(uint32_t({self._look_up(expr)}))"
         if expr.op == "pow2":
             return f"pow2({self._exact(expr.args[0])})"
         args = [self.as_float(arg) for arg in expr.args]
@@ -83,7 +85,11 @@ class Emitter:
             case "floordiv" | "mod":
                 return f"{kind}(floor_{expr.op[-3:]}({self._exact(*expr.args)}))"
             case "lookup":
-                return f"{kind}({self._look_up(expr.name, self.low_bits(first))})"
+                return f"{kind}({self._look_up(expr)})"
+            case "left":
+                return f"shift_left({kind}({self.low_bits(first, bits)}), {self.low_bits(expr.args[1])})"
+            case "right":
+                return f"{kind}(shift_right({self._exact(first)}, {self.low_bits(expr.args[1])}))"
         return f"({self.low_bits(first, bits)} {SYMBOLS[expr.op]} {self.low_bits(expr.args[1], bits)})"
 
     def _exact(self, *exprs: Expr) -> str:
@@ -101,8 +107,11 @@ class Emitter:
         self._widths[expr] = 32 if result.min() > -(1 << 31) and result.max() < 1 << 31 else 64
         return result
 
-    def _look_up(self, name: str, index: str) -> str:
-        values = self.spec.tables[name].values[:, 0]
+    def _look_up(self, expr: Expr) -> str:
+        name, index, table = expr.name, self.low_bits(expr.args[0]), self.spec.tables[expr.name].values
+        values = table.ravel().view(np.int32) if table.dtype == np.float32 else table.ravel()
+        if (width := table.shape[1]) > 1:
+            index = f"{width}u * {index} + {expr.number}u"
         if len(values) <= 16 and np.array_equal(values, values.astype(np.int8)):
             words = ", ".join(
                 f"{word:#010x}u" for word in as_words(np.pad(values.astype(np.int8), (0, 16 - len(values))))

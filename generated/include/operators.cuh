@@ -46,12 +46,19 @@ QGEN_DEVICE uint32_t bytesum(uint32_t word, uint32_t sum) { return dot_bytes(wor
 QGEN_DEVICE float from_ue4m3(uint32_t raw) {  // shifted into an f16, it is 256 times too small
     return raw == 0x7f ? 0 : from_f16((raw & 0x7f) << 7) * 256;
 }
+QGEN_DEVICE float from_e4m3(uint32_t raw) {
+    return (raw & 0x7f) == 0x7f ? as_float(0x7fc00000) : from_f16((raw & 0x80) << 8 | (raw & 0x7f) << 7) * 256;
+}
+QGEN_DEVICE float from_e5m2(uint32_t raw) { return from_f16(raw << 8); }
+QGEN_DEVICE float from_bf16(uint32_t raw) { return as_float(raw << 16); }
 
 QGEN_DEVICE int32_t magnitude(int32_t value) { return value < 0 ? -value : value; }
 QGEN_DEVICE float pow2(int32_t exponent) {  // two factors reach the subnormals, and infinity
     const int n = int(smaller(larger(exponent, int32_t(-200)), int32_t(200))), first = n >> 1;
     return as_float(uint32_t(first + 127) << 23) * as_float(uint32_t(n - first + 127) << 23);
 }
+QGEN_DEVICE uint32_t shift_left(uint32_t value, uint32_t count) { return count < 32 ? value << count : 0; }
+QGEN_DEVICE int32_t shift_right(int32_t value, uint32_t count) { return value >> smaller(count, 31u); }
 QGEN_DEVICE int32_t floor_div(int32_t a, int32_t b) {
     if (b == 0) return 0;
     return a / b - int32_t(a / b * b != a && (a < 0) != (b < 0));
@@ -71,6 +78,8 @@ QGEN_DEVICE float pow2(int64_t exponent) {  // two factors reach the subnormals,
     const int n = int(smaller(larger(exponent, int64_t(-200)), int64_t(200))), first = n >> 1;
     return as_float(uint32_t(first + 127) << 23) * as_float(uint32_t(n - first + 127) << 23);
 }
+QGEN_DEVICE uint64_t shift_left(uint64_t value, uint32_t count) { return count < 64 ? value << count : 0; }
+QGEN_DEVICE int64_t shift_right(int64_t value, uint32_t count) { return value >> smaller(count, 63u); }
 QGEN_DEVICE int64_t floor_div(int64_t a, int64_t b) {
     if (b == 0) return 0;
     return a / b - int64_t(a / b * b != a && (a < 0) != (b < 0));

@@ -53,6 +53,8 @@ def _show_format(fmt: Format) -> None:
             say(f"{name} = {expr}")
     if fmt.signs:
         say(f"signs  = {fmt.signs.field.name}" + (", and their parity for the last weight" if fmt.signs.parity else ""))
+    if fmt.rotation > 1:
+        say(f"Each {fmt.rotation} weights are stored rotated by a Hadamard matrix.")
     say()
     letters = _letters(fmt)
     rows = [(letters[name], name, field.type, field.per or "row") for name, field in fmt.fields.items()]
