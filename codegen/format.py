@@ -1,6 +1,7 @@
 """The `Format` that users hold, and where formats come from."""
 
 import difflib
+import io
 import os
 import tomllib
 from collections.abc import Mapping
@@ -10,7 +11,11 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from qgen.codegen.codec import rows as codec
+from qgen.codegen.codec import values
+from qgen.codegen.codec.rotation import rotated
 from qgen.codegen.errors import Error
 from qgen.codegen.language import limits
 from qgen.codegen.language.expressions import Array
@@ -61,6 +66,20 @@ class Format(Spec):
         """The inverse of `unpack`."""
         return codec.pack(self, fields)
 
+    def unpack_values(self, packed: Array) -> dict[str, Array]:
+        """The numbers that each field holds, as float32 or int64 [..., rows, values a row]."""
+        return values.unpack_values(self, packed)
+
+    def pack_values(self, fields: Mapping[str, Any]) -> Array:
+        """The inverse of `unpack_values`. A float field takes its nearest value, and what does not fit is refused."""
+        return values.pack_values(self, fields)
+
+    def rotate(self, weights: Any) -> Array:
+        """Turns plain weights [..., columns] into those that the fields describe, or back, as float32."""
+        numbers = values.real_numbers("the weights", weights)
+        self.row_bytes(numbers.shape[-1])
+        return rotated(numbers.astype(np.float32), self.rotation)
+
 
 def _meaning(spec: Spec) -> tuple[object, ...]:
     records = [
@@ -89,6 +108,8 @@ def load_format(name: str | os.PathLike[str]) -> Format:
     """A built-in format by its name, in any letter case, or the format in a `.quant` file."""
     if not isinstance(name, str | os.PathLike):
         raise Error(f"a format is given by its name or the path of a .quant file, not by {type(name).__name__}")
+    if isinstance(name, str) and "\n" in name:
+        raise Error("load_format takes a name or a path; qgen.parse_format takes the text of a spec")
     known, text = {known.upper(): known for known in format_names()}, os.fspath(name)
     if isinstance(name, str) and name.upper() in known:
         return _built_in(known[name.upper()])
@@ -97,6 +118,26 @@ def load_format(name: str | os.PathLike[str]) -> Format:
     close = difflib.get_close_matches(text.upper(), known)
     hint = f"did you mean {' or '.join(close)}?" if close else "`qgen show` lists the built-in ones"
     raise Error(f"unknown format {text!r}; {hint}")
+
+
+def parse_format(text: str, tables: Mapping[str, Any] | None = None) -> Format:
+    """The format that a spec's text describes. `tables` has an array for each table file that the text names."""
+    if not isinstance(text, str):
+        raise Error(f"parse_format takes the text of a spec, not {type(text).__name__}; load_format takes a path")
+
+    def table(name: str) -> str:
+        if not isinstance(tables, Mapping) or name not in tables:
+            raise ValueError(f"parse_format reads no files; give it tables={{{name!r}: array}}")
+        entries = values.real_numbers(f"the table {name}", tables[name])
+        if entries.ndim > 2 or entries.size > limits.VALUES:
+            raise ValueError(f"a table is [entries] or [entries, width], with at most {limits.VALUES} values")
+        if entries.dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                entries = entries.astype(np.float32)  # whose digits are few
+        return "".join(" ".join(row) + "\n" for row in np.c_[entries].astype(str).tolist())
+
+    lines = io.StringIO(text.removeprefix("\ufeff"), newline=None)  # as a file is read
+    return _shared(read_spec(lines.read(), "<text>", table))
 
 
 def is_built_in(fmt: Format) -> bool:
@@ -145,7 +186,7 @@ def format_from_source(source: Source, origin: str) -> Format:
 
     def table(name: str) -> str:
         if name not in tables:
-            raise ValueError("it is not stored beside the spec")
+            raise ValueError("it is not stored beside the spec; write the file again with qgen, which stores it")
         return tables[name]
 
     return _by_source.get(source) or _shared(read_spec(source.text, origin, table))

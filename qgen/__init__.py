@@ -4,7 +4,9 @@ import importlib
 from typing import Any
 
 from qgen.codegen.errors import Error
-from qgen.codegen.format import Format, format_names, load_format
+from qgen.codegen.format import Format, format_names, load_format, parse_format
+from qgen.convert.encoding import encode_gguf
+from qgen.gguf.composing import write_gguf
 from qgen.gguf.file import GgufFile, Tensor, read_gguf
 from qgen.runtime.operations import embedding, matmul, matmul_experts
 from qgen.runtime.routing import choose_experts
@@ -18,11 +20,14 @@ __all__ = [
     "Weights",
     "choose_experts",
     "embedding",
+    "encode_gguf",
     "format_names",
     "load_format",
     "matmul",
     "matmul_experts",
+    "parse_format",
     "read_gguf",
+    "write_gguf",
 ]
 
 

@@ -150,12 +150,20 @@ def _shape(spec: Spec, raws: Mapping[str, Array]) -> tuple[tuple[int, ...], int]
     return codes.shape[:-1], codes.shape[-1] * spec.codebook.width
 
 
+def check_names(spec: Spec, fields: Mapping[str, object]) -> None:
+    """Refuses anything but a mapping with each of the spec's fields."""
+    if not isinstance(fields, Mapping):
+        raise Error(f"give a dict with an array for each of {', '.join(spec.fields)}, not {type(fields).__name__}")
+    if set(fields) != set(spec.fields):
+        given = ", ".join(map(str, fields)) or "none"
+        raise Error(f"{spec.name} has the fields {', '.join(spec.fields)}, not {given}")
+
+
 def _check_raws(spec: Spec, raws: Mapping[str, Array]) -> None:
-    if set(raws) != set(spec.fields):
-        raise Error(f"{spec.name} has the fields {', '.join(spec.fields)}, not {', '.join(raws) or 'none'}")
+    check_names(spec, raws)
     for name, raw in raws.items():
         if not isinstance(raw, np.ndarray) or raw.dtype.kind not in "iu" or raw.ndim == 0:
-            raise Error(f"field {name} must be an integer array of raw bits")
+            raise Error(f"field {name} must be an integer array of raw bits; `pack_values` takes its numbers")
         if raw.size and not 0 <= raw.min() <= raw.max() < spec.fields[name].choices:
             raise Error(f"raw values of {name} run from 0 to {spec.fields[name].choices - 1}")
     leading, columns = _shape(spec, raws)

@@ -31,6 +31,7 @@ class Outcome:
     squared_error: float = 0
     energy: float = 0
     calibrated: Path | None = None  # a file with its bytes, if a calibration has made them already
+    encode: Callable[[], Array] | None = None  # gives its bytes, if a caller's own encoder makes them
 
     @property
     def type_name(self) -> str:
@@ -102,18 +103,21 @@ def _entry(step: Step, ids: dict[Format, int]) -> Entry:
 
 def _slabs(outcome: Outcome, size: int) -> Iterator[slabs.Slab]:
     tensor, target, importance = outcome.step.tensor, outcome.step.target, outcome.importance
-    if target is None or outcome.calibrated:
+    if target is None or outcome.calibrated or outcome.encode:
         return
-    rows, step = math.prod(tensor.shape[:-1]), max(1, size // tensor.shape[-1])
-    for first in range(0, rows, step):
-        matrices = np.arange(first, min(first + step, rows)) * (1 if importance is None else len(importance)) // rows
+    rows = math.prod(tensor.shape[:-1])
+    for run in slabs.row_runs(tensor.shape, size):
+        matrices = np.arange(run.start, run.stop) * (1 if importance is None else len(importance)) // rows
         chosen = None if importance is None else importance[matrices if matrices[0] < matrices[-1] else matrices[0]]
-        yield slabs.Slab(tensor.name, tensor.rows(slice(first, first + step)), chosen, target)
+        yield slabs.Slab(tensor.name, tensor.rows(run), chosen, target)
 
 
 def _pieces(
     outcome: Outcome, converted: Generator[slabs.Converted, None, None], advance: Callable[[int], None]
 ) -> Iterator[Array]:
+    if outcome.encode:
+        yield outcome.encode()
+        return
     if outcome.step.target is None or outcome.calibrated:
         data = np.memmap(outcome.calibrated, mode="r") if outcome.calibrated else outcome.step.tensor.packed.reshape(-1)
         yield from (data[at : at + _COPIED_BYTES] for at in range(0, len(data), _COPIED_BYTES))
@@ -129,12 +133,10 @@ def _pieces(
 
 def _metadata(model: GgufFile, ids: dict[Format, int], kind: int | None) -> dict[str, bytes]:
     """The model's own, byte for byte, but for what describes its types and its parts."""
-    outdated = (gguf_formats.PREFIX, "split.", Keys.General.FILE_TYPE)
-    pairs = {key: pair for key, pair in model.encoded_metadata().items() if not key.startswith(outdated)}
-    added = {Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION} | gguf_formats.metadata_for(ids)
-    if kind is not None:
-        added[Keys.General.FILE_TYPE] = kind
-    return pairs | {key: encoded(key, value) for key, value in added.items()}
+    pairs = {key: pair for key, pair in model.encoded_metadata().items() if key != Keys.General.FILE_TYPE}
+    added = {Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION, Keys.General.FILE_TYPE: kind}
+    pairs |= {key: encoded(key, value) for key, value in added.items() if value is not None}
+    return gguf_formats.with_formats(pairs, ids)
 
 
 def _main_type(steps: Sequence[Step]) -> Format | int:

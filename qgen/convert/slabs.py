@@ -39,6 +39,12 @@ class Converted(NamedTuple):
     energy: float
 
 
+def row_runs(shape: tuple[int, ...], weights: int = CPU_WEIGHTS) -> list[slice]:
+    """Cuts the rows of all matrices of a tensor into runs of about so many weights."""
+    rows, step = math.prod(shape[:-1]), max(1, weights // shape[-1])
+    return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
+
+
 def convert(slab: Slab, cupy: Any = None) -> Converted:
     values, target, every = slab.values, slab.target, max(1, slab.values.size // _GPU_SAMPLE) if cupy else 1
     try:

@@ -55,6 +55,10 @@ class Tensor:
         return f"<Tensor {self.name} {self.type_name} {' x '.join(map(str, self.shape))}>"
 
     @property
+    def path(self) -> Path:
+        return self._header.path
+
+    @property
     def is_known(self) -> bool:
         """False for a type id that qgen has no format for. Such a tensor is refused when it is used."""
         return self._format is not None or self._dtype is not None

@@ -8,6 +8,7 @@ from typing import Any
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, as_built_in, format_from_source, is_built_in
 from qgen.codegen.language.spec import Source
+from qgen.gguf.writer import encoded
 
 PREFIX = "qgen."
 VERSION = 1
@@ -29,7 +30,13 @@ def type_ids(formats: Iterable[Format]) -> dict[Format, int]:
     return ids
 
 
-def metadata_for(ids: Mapping[Format, int]) -> dict[str, Any]:
+def with_formats(pairs: Mapping[str, bytes], ids: Mapping[Format, int]) -> dict[str, bytes]:
+    """Encoded metadata for one whole file with these formats. What described another file's formats or parts goes."""
+    kept = {key: pair for key, pair in pairs.items() if not key.startswith((PREFIX, "split."))}
+    return kept | {key: encoded(key, value) for key, value in _metadata_for(ids).items()}
+
+
+def _metadata_for(ids: Mapping[Format, int]) -> dict[str, Any]:
     users = {fmt: type_id for fmt, type_id in ids.items() if type_id >= _FIRST_ID}
     if len(users) > MAX_FORMATS:
         raise Error(f"a file can hold {MAX_FORMATS} formats that are not built in, not {len(users)}")

@@ -14,13 +14,13 @@ from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType, Keys
 
 from qgen.codegen.errors import Error
 
-_MAX_DIMENSIONS = 8
+MAX_DIMENSIONS = 8
 _MAX_NESTING = 8
 MAX_TENSORS, MAX_KEYS, MAX_ITEMS, MAX_BYTES = 1 << 17, 1 << 16, 1 << 22, 1 << 28  # the last two for a whole header
 _MAX_ALIGNMENT = 1 << 20
 _LFS_POINTER = b"version https://git-lfs"
 _HOW_TO_CONVERT = "llama.cpp makes one from a transformers model: `python convert_hf_to_gguf.py FOLDER --outtype f16`"
-_CODES: dict[int, str] = {
+NUMBER_CODES: dict[int, str] = {
     GGUFValueType.UINT8: "B",
     GGUFValueType.INT8: "b",
     GGUFValueType.UINT16: "H",
@@ -76,11 +76,15 @@ def read_header(path: Path) -> Header:
         spans[key] = slice(begin, cursor.at)
     entries = [cursor.tensor() for _ in range(tensor_count)]
     alignment = metadata.get(Keys.General.ALIGNMENT, GGUF_DEFAULT_ALIGNMENT)
-    if not isinstance(alignment, int) or alignment.bit_count() != 1 or not 0 < alignment <= _MAX_ALIGNMENT:
+    if not is_alignment(alignment):
         raise Error(f"{path} is damaged: its alignment, {alignment!r:.40}, is not a power of two up to 2^20")
     start = cursor.at + -cursor.at % alignment
     tensors = [entry._replace(offset=start + entry.offset) for entry in entries]
     return Header(path, data, metadata, spans, alignment, start, tensors)
+
+
+def is_alignment(value: object) -> bool:
+    return isinstance(value, int) and value.bit_count() == 1 and 0 < value <= _MAX_ALIGNMENT
 
 
 def is_some_model(path: Path) -> bool:
@@ -159,22 +163,22 @@ class _Cursor:
         return texts
 
     def value(self, kind: int, depth: int = 0) -> Any:
-        if kind in _CODES:
-            return self.number(_CODES[kind])
+        if kind in NUMBER_CODES:
+            return self.number(NUMBER_CODES[kind])
         if kind == GGUFValueType.STRING:
             return self.string()
         if kind != GGUFValueType.ARRAY or depth == _MAX_NESTING:
             raise Error(f"{self.path} is damaged: a metadata value has an unknown type or is nested too deeply")
         item_kind, count = self.number("I"), self.count(1, "items in one array", MAX_ITEMS - self.items)
         self.items += count
-        if item_kind in _CODES:
-            return list(self.numbers(_CODES[item_kind], count))
+        if item_kind in NUMBER_CODES:
+            return list(self.numbers(NUMBER_CODES[item_kind], count))
         if item_kind == GGUFValueType.STRING:
             return self.strings(count)
         return [self.value(item_kind, depth + 1) for _ in range(count)]
 
     def tensor(self) -> TensorEntry:
         name, dimensions = self.string(), self.number("I")
-        if dimensions > _MAX_DIMENSIONS:
+        if dimensions > MAX_DIMENSIONS:
             raise Error(f"{self.path} is damaged: tensor {name} claims {dimensions} dimensions")
         return TensorEntry(name, self.numbers("Q", dimensions)[::-1] or (1,), self.number("I"), self.number("Q"))

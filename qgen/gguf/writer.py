@@ -5,14 +5,18 @@ import os
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
+from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
+from qgen.gguf.header import NUMBER_CODES
 from qgen.runtime.files import replacing
 
 _START = struct.Struct("<4sIQQ")  # the magic word, the version, and the numbers of tensors and of keys
+_NUMBER_TYPES = {np.dtype(code): kind for kind, code in NUMBER_CODES.items()}
 
 
 class Entry(NamedTuple):
@@ -26,14 +30,43 @@ class Entry(NamedTuple):
         return math.prod(self.shape[:-1]) * self.row_bytes
 
 
-def encoded(key: str, value: str | int | list[str]) -> bytes:
+def encoded(key: str, value: Any) -> bytes:
     """One pair of the metadata."""
-    if isinstance(value, int):
-        return _string(key) + struct.pack("<II", GGUFValueType.UINT32, value)
+    if not isinstance(key, str):
+        raise Error(f"a metadata key is a string, not {key!r:.40}")
+    try:
+        kind, data = _value(value)
+    except (TypeError, ValueError, OverflowError):
+        wanted = "a string, a bool, a number of up to 64 bits, or a flat list of one of these kinds"
+        raise Error(f"the metadata key {key} takes {wanted}, not {value!r:.60}") from None
+    return _string(key) + struct.pack("<I", kind) + data
+
+
+def _value(value: Any) -> tuple[int, bytes]:
+    """Its type and its bytes."""
     if isinstance(value, str):
-        return _string(key) + struct.pack("<I", GGUFValueType.STRING) + _string(value)
-    start = struct.pack("<IIQ", GGUFValueType.ARRAY, GGUFValueType.STRING, len(value))
-    return _string(key) + start + b"".join(map(_string, value))
+        return GGUFValueType.STRING, _string(value)
+    is_list = isinstance(value, list | tuple) or np.ndim(value) == 1
+    if is_list and len(value) and all(isinstance(item, str) for item in value):
+        kind, data = int(GGUFValueType.STRING), b"".join(map(_string, value))
+    else:
+        numbers = np.asarray(value) if isinstance(value, np.ndarray | np.generic) else _usual_numbers(value)
+        if numbers.dtype not in _NUMBER_TYPES or numbers.ndim > 1:
+            raise TypeError
+        kind, data = _NUMBER_TYPES[numbers.dtype], numbers.tobytes()
+    return (GGUFValueType.ARRAY, struct.pack("<IQ", kind, len(value)) + data) if is_list else (kind, data)
+
+
+def _usual_numbers(value: Any) -> Array:
+    """Python's numbers in the types that llama.cpp expects of most keys, or in wider ones if they need those."""
+    numbers = np.asarray(value)
+    with np.errstate(over="ignore"):
+        if numbers.dtype.kind == "f" and (np.isinf(narrow := numbers.astype(np.float32)) == np.isinf(numbers)).all():
+            return narrow
+    if numbers.dtype.kind == "i":
+        fitting = (numbers.astype(dtype) for dtype in ((np.int32,) if numbers.ndim else (np.uint32, np.int32)))
+        return next((narrow for narrow in fitting if (narrow == numbers).all()), numbers)
+    return numbers
 
 
 def write_gguf(
