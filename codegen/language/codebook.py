@@ -1,5 +1,6 @@
 """The meaning of `level`, enumerated over every value of its fields."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -46,15 +47,20 @@ def enumerate_levels(level: Expr, fields: Mapping[str, Field], tables: Mapping[s
     used = [field for field in fields.values() if field.name in level.names()]
     width = min((field.per for field in used if field.per), default=0)
     if width not in WIDTHS:
-        raise Mistake(level.at, "the finest field of `level` must be per 1, 2, 4 or 8 weights")
+        hint = "declare its code as in `field code u4 per 1`"
+        raise Mistake(level.at, f"the finest field of `level` must be per 1, 2, 4 or 8 weights; {hint}")
     if total_bits(used) > (most := min(limits.ENUMERATED_BITS, (limits.VALUES // width).bit_length() - 1)):
-        raise Mistake(level.at, f"the fields of `level` have {total_bits(used)} bits; the limit is {most}")
+        cause = f"the fields of `level` have {total_bits(used)} bits; the limit is {most}"
+        raise Mistake(level.at, f"{cause}, so give them fewer, or move a shared field to `scale` or `offset`")
     for field in used:
         if field.per and field.per % width:
-            raise Mistake(field.at, f"{field.name} changes within a code: per {field.per} is no multiple of {width}")
+            cause = f"{field.name} changes within a code: per {field.per} is no multiple of {width}"
+            raise Mistake(field.at, f"{cause}; write `per {math.lcm(field.per, width)}`")
     for node in level.walk():
         if node.op == "lookup" and (wide := tables[node.name].values.shape[1]) not in (1, width):
-            raise Mistake(node.at, f"table {node.name} has {wide} values an entry, but a code covers {width} weights")
+            cause = f"table {node.name} has {wide} values an entry, but a code covers {width} weights"
+            hint = f"declare the code `per {wide}`, or give each entry {width}; in a file, a comma parts two values"
+            raise Mistake(node.at, f"{cause}; {hint}")
 
     codes = tuple(field for field in used if field.per == width)
     variants = tuple(field for field in used if field.per != width)

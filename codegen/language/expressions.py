@@ -93,7 +93,9 @@ def is_float(expr: Expr, float_names: frozenset[str]) -> bool:
     floats = [is_float(arg, float_names) for arg in expr.args]
     if any(floats) and expr.op not in ("add", "sub", "mul", "div", "neg", "abs"):
         what = "a table's index" if expr.op == "lookup" else f"`{SYMBOLS.get(expr.op, expr.op)}`"
-        raise Mistake(expr.at, f"{what} takes integers, but `{expr.args[floats.index(True)]}` is a float")
+        cause = f"{what} takes integers, but `{expr.args[floats.index(True)]}` is a float"
+        hint = "use integer fields and tables, and divide with `//`"
+        raise Mistake(expr.at, f"{cause}; {'write a product, or pow2(n)' if expr.op == 'pow' else hint}")
     if expr.op in ("name", "lookup"):
         return expr.name + "[]" * (expr.op == "lookup") in float_names
     return any(floats) or expr.op in ("div", "pow2") or isinstance(expr.number, float)
@@ -145,7 +147,7 @@ def _value(
     if expr.op == "lookup":
         return as_array(_look_up(expr, as_array(tables[expr.name]), args[0], column + int(expr.number)))
     if expr.op in ("floordiv", "mod") and not args[1].all():
-        raise Mistake(expr.args[1].at, f"division by zero: `{expr.args[1]}` can be 0")
+        raise Mistake(expr.args[1].at, f"division by zero: `{expr.args[1]}` can be 0; add 1 to it, or divide with `/`")
     if expr.op == "pow" and (args[1] < 0).any():
         raise Mistake(expr.args[1].at, f"the exponent `{expr.args[1]}` can be negative; use pow2 or a division")
     if expr.op in ("left", "right") and ((args[1] < 0) | (args[1] > 63)).any():
@@ -161,6 +163,7 @@ def _look_up(expr: Expr, table: Array, index: Array, column: Array | int) -> Arr
     if outside.size:
         worst = outside.max() if outside.max() > 0 else outside.min()
         cause = f"the index `{expr.args[0]}` reaches {worst}, but table {expr.name} has {len(table)} entries"
-        raise Mistake(expr.at, cause)
+        hint = f"keep it from 0 to {len(table) - 1}, as with `% {len(table)}`"
+        raise Mistake(expr.at, f"{cause}; {hint}{f', or give the table {worst + 1}' if worst > 0 else ''}")
     found: Array = table[index, column if table.shape[1] > 1 else 0]
     return found

@@ -68,12 +68,15 @@ def store_as_placed(
 ) -> Storage:
     size = int(layout.parts[1])
     if not 1 <= size <= limits.BLOCK_BYTES:
-        raise Mistake(position(layout.parts[1]), f"a block takes 1 to {limits.BLOCK_BYTES} bytes, not {size}")
+        needed = -(-sum(field.bits * field.values_in(block) for field in fields) // 8)
+        cause = f"a block takes 1 to {limits.BLOCK_BYTES} bytes, not {size}"
+        raise Mistake(position(layout.parts[1]), f"{cause}; its fields fit in {needed}")
     claims, by_name = _Claims(fields, block, size), {field.name: field for field in fields}
     for place in places:
         name, index, *pieces = place.parts
         if name not in by_name:
-            raise Mistake(place.at, f"{name} is not a field of the block (`per row` fields go in the row's header)")
+            cause = f"{name} is not a field of the block (`per row` fields go in the row's header)"
+            raise Mistake(place.at, f"{cause}; place only {', '.join(by_name)}")
         field = by_name[name]
         indices = _indices(field, field.values_in(block), index, place.at)
         variables = {str(index.parts[1]): indices} if index else {}
@@ -95,17 +98,20 @@ def _indices(field: Field, count: int, index: Statement | None, at: Position) ->
     low, _, below, at_least = index.parts
     begin, end = max(int(low or 0), int(at_least or 0)), int(below or count)
     if not begin < end <= count:
-        raise Mistake(index.at, f"the range is empty or goes past the {count} values of {field.name}")
+        cause = f"the range is empty or goes past the {count} values of {field.name}"
+        raise Mistake(index.at, f"{cause}; keep it within `0 <= {index.parts[1]} < {count}`")
     return np.arange(begin, end)
 
 
 def _widths(field: Field, pieces: Sequence[Statement], at: Position) -> list[int]:
     widths = [field.bits if piece.parts[0] is None else int(piece.parts[0]) for piece in pieces]
     if sum(widths) != field.bits:
-        raise Mistake(at, f"the pieces hold {sum(widths)} bits, but {field.name} has {field.bits}")
+        cause = f"the pieces hold {sum(widths)} bits, but {field.name} has {field.bits}"
+        raise Mistake(at, f"{cause}; start each with `N bits`, so that they add up to that")
     for piece, width in zip(pieces, widths, strict=True):
         if (piece.parts[2] == "trit") != (field.type == "trit") or (field.type == "trit" and width != field.bits):
-            raise Mistake(piece.at, "a trit field, and no other, is placed whole with `at BYTE trit DIGIT`")
+            hint = "write that" if field.type == "trit" else "write `at BYTE bit BIT`"
+            raise Mistake(piece.at, f"a trit field, and no other, is placed whole with `at BYTE trit DIGIT`; {hint}")
     return widths
 
 
@@ -136,14 +142,16 @@ class _Claims:
 
     def gray(self, field: Field, index: int, bit: int, byte: int, decoded: int, at: Position) -> None:
         if not 0 <= decoded < 16:
-            raise Mistake(at, f"{field.name}[{index}] reaches bit {decoded} of a Gray-coded word, which has 16")
+            cause = f"{field.name}[{index}] reaches bit {decoded} of a Gray-coded word, which has 16"
+            raise Mistake(at, f"{cause}; go on in the next word, as in `at 2*(n // 16) gray n % 16`")
         self._reserve("gray", byte, range(1, 16), f"the Gray-coded word at byte {byte}", at)
         self._own("gray", byte, decoded, f"{field.name}[{index}]", at)
         self._place(field, index, bit, ("gray", byte, decoded), at)
 
     def trit(self, field: Field, index: int, byte: int, digit: int, at: Position) -> None:
         if not 0 <= digit < TRITS_PER_BYTE:
-            raise Mistake(at, f"{field.name}[{index}] is digit {digit} of its byte, which has digits 0 to 4")
+            cause = f"{field.name}[{index}] is digit {digit} of its byte, which has digits 0 to 4"
+            raise Mistake(at, f"{cause}; go on in the next byte, as in `at i // 5 trit i % 5`")
         self._reserve("trit", byte, range(8), f"the base-3 byte {byte}", at)
         self._own("trit", byte, digit, f"{field.name}[{index}]", at)
         for bit in range(field.bits):
@@ -157,20 +165,22 @@ class _Claims:
 
     def _own(self, unit: str, byte: int, bit: int, owner: str, at: Position) -> None:
         if self.size is not None and not 0 <= byte < self.size:
-            raise Mistake(at, f"{owner} lies in byte {byte}, outside the block's {self.size} bytes")
+            hint = f"move it, or give `layout` {byte + 1} bytes or more" if byte > 0 else "count from byte 0"
+            raise Mistake(at, f"{owner} lies in byte {byte}, outside the block's {self.size} bytes; {hint}")
         if other := self.owners.get((unit, byte, bit)):
-            raise Mistake(at, f"{owner} overlaps {other} at byte {byte} {unit} {bit}")
+            raise Mistake(at, f"{owner} overlaps {other} at byte {byte} {unit} {bit}; move one of them")
         self.owners[unit, byte, bit] = owner
 
     def _place(self, field: Field, index: int, bit: int, place: tuple[str, int, int], at: Position) -> None:
         if self.places.setdefault((field.name, index, bit), place) != place:
-            raise Mistake(at, f"{field.name}[{index}] is placed twice")
+            raise Mistake(at, f"{field.name}[{index}] is placed twice; remove one place, or narrow its range")
 
     def finish(self, size: int) -> Storage:
         gray_words, trit_bytes = (tuple(sorted(self.coded[unit])) for unit in ("gray", "trit"))
         for byte, at in self.coded["gray"].items():
             if any(("gray", byte, bit) not in self.owners for bit in range(16)):
-                raise Mistake(at, f"fields must fill all 16 bits of the Gray-coded word at byte {byte}")
+                cause = f"fields must fill all 16 bits of the Gray-coded word at byte {byte}"
+                raise Mistake(at, f"{cause}; place more there, or use `bit` in place of `gray`")
         starts = {("gray", byte): size + 2 * n for n, byte in enumerate(gray_words)}
         starts |= {("trit", byte): size + 2 * len(gray_words) + TRITS_PER_BYTE * n for n, byte in enumerate(trit_bytes)}
         positions = {}
@@ -178,7 +188,8 @@ class _Claims:
             positions[field.name] = np.empty((field.values_in(self.block), field.bits), np.int64)
             for index, bit in np.ndindex(positions[field.name].shape):
                 if (field.name, index, bit) not in self.places:
-                    raise Mistake(field.at, f"the layout has no place for {field.name}[{index}]")
+                    example = f"{field.name}{'[i]' * (field.values_in(self.block) > 1)} at BYTE"
+                    raise Mistake(field.at, f"the layout has no place for {field.name}[{index}]; add `{example}`")
                 unit, byte, within = self.places[field.name, index, bit]
                 positions[field.name][index, bit] = 8 * starts.get((unit, byte), byte) + within
         return Storage(size, positions, gray_words, trit_bytes)

@@ -1,6 +1,9 @@
 """Text to statements, through the Lark grammar. Nothing here knows what a statement means."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -11,6 +14,19 @@ from qgen.codegen.language import limits
 from qgen.codegen.language.expressions import FUNCTIONS, SYMBOLS, Expr, Mistake, Position
 from qgen.codegen.language.fields import FLOAT_BITS
 
+FORMS = {
+    "format": "`format NAME`",
+    "id": "`id N`",
+    "block": "`block N`",
+    "table": '`table NAME = [A, B, ...]`, `table NAME = "FILE"` or `table NAME[n < N, j < W] = EXPR`',
+    "field": "`field NAME TYPE`, `field NAME TYPE per N` or `field NAME TYPE per row`",
+    "scale": "`scale EXPR`",
+    "offset": "`offset EXPR`",
+    "level": "`level EXPR`",
+    "signs": "`signs bits FIELD` or `signs parity FIELD`",
+    "rotate": "`rotate hadamard N`",
+    "layout": "`layout N bytes`",
+}
 _TERMINALS = {
     "_NL": "the end of the line",
     "NAME": "a name",
@@ -46,9 +62,9 @@ def parse(text: str) -> list[Statement]:
         tree = _parser().parse(text + "\n")
     except UnexpectedToken as error:
         found = _TERMINALS[error.token.type] if error.token.type in ("_NL", "$END") else f"`{error.token}`"
-        raise Mistake(position(error.token), _unexpected(found, error.accepts or error.expected)) from None
+        raise _unexpected(text, position(error.token), found, error.accepts or error.expected) from None
     except UnexpectedCharacters as error:
-        raise Mistake(Position(error.line, error.column), _unexpected(repr(error.char), error.allowed)) from None
+        raise _unexpected(text, Position(error.line, error.column), repr(error.char), error.allowed) from None
     return [_convert(child, 0) for child in tree.children]
 
 
@@ -57,19 +73,41 @@ def _parser() -> Lark:
     return Lark((files(__package__) / "quant.lark").read_text("utf-8"), parser="lalr")
 
 
-def _unexpected(found: str, terminals: set[str]) -> str:
+def _unexpected(text: str, at: Position, found: str, terminals: set[str]) -> Mistake:
+    """The grammar takes a line that starts with an unknown word for a field's place, which it seldom is."""
+    line = [*text.split("\n"), ""][at.line - 1].partition("#")[0]
+    first = re.match(r"\s*([A-Za-z_]\w*)", line)
+    word = first[1] if first and not re.search(r"\bat\b", line) else ""
+    if word == "rotate":
+        size = re.search(r"\b[0-9]{1,10}\b", line)
+        return Mistake(at, f"found {found}; a rotation is written `rotate hadamard {size[0] if size else 'N'}`")
+    if first and word and word not in FORMS and first.end() < at.column and "[" not in line:
+        meant = closest(word, FORMS)
+        hint = f"did you mean {FORMS[meant]}?" if meant else f"there are {', '.join(FORMS)}, and `FIELD at BYTE`"
+        cause = f"unknown statement {word:.{limits.NAME_CHARACTERS}}; {hint}"
+        return Mistake(Position(at.line, first.start(1) + 1), cause)
     wanted = sorted(_TERMINALS.get(name) or f"`{_parser().get_terminal(name).pattern.value}`" for name in terminals)
-    return f"found {found}, expected {' or '.join(wanted)}"
+    form = f"; write {FORMS[word]}" if word in FORMS else ""
+    return Mistake(at, f"found {found}, expected {' or '.join(wanted)}{form}")
+
+
+def closest(word: str, known: Iterable[str]) -> str | None:
+    """The known word that this one may be a misspelling of."""
+    by_letters = {name.lower(): name for name in known}
+    return next(
+        (by_letters[name] for name in get_close_matches(word[: limits.NAME_CHARACTERS].lower(), by_letters)), None
+    )
 
 
 def _convert(node: Any, depth: int) -> Any:
     if not isinstance(node, Tree):
         if node is not None and node.type == "NAME" and len(node) > limits.NAME_CHARACTERS:
-            raise Mistake(position(node), f"a name has at most {limits.NAME_CHARACTERS} characters")
+            raise Mistake(position(node), f"a name has at most {limits.NAME_CHARACTERS} characters; shorten it")
         return node
     if depth > limits.DEPTH:
         token = next(child for tree in node.iter_subtrees() for child in tree.children if isinstance(child, Token))
-        raise Mistake(position(token), f"the expression is more than {limits.DEPTH} operations deep")
+        cause = f"the expression is more than {limits.DEPTH} operations deep"
+        raise Mistake(position(token), f"{cause}; group a long sum in brackets, or move a part into a table")
     kind, parts = str(node.data).rstrip("_"), tuple(_convert(child, depth + 1) for child in node.children)
     match kind:
         case "number":
@@ -90,7 +128,9 @@ def _number(token: Token) -> int | float:
     if is_hex or token.isdigit():
         if len(token) <= 20 and (whole := int(token, 16 if is_hex else 10)) < 1 << 63:
             return whole
-        raise Mistake(position(token), "the number does not fit in 63 bits")
+        raise Mistake(
+            position(token), "the number does not fit in 63 bits; write a float, or build it with `<<` and `|`"
+        )
     if float(token) > 3.4e38:
-        raise Mistake(position(token), "the number does not fit in a float32")
+        raise Mistake(position(token), "the number does not fit in a float32; the largest is 3.4e38")
     return float(token)

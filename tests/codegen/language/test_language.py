@@ -30,15 +30,28 @@ MISTAKES = [
     (PLACED, "scale d", "scale d\nrotate hadamard 128", "6:17", "write `block 128`"),
     (PLACED, "scale d", "scale d\nrotate fourier 32", "6:8", "write `rotate hadamard 32`"),
     (PLACED, "at 2 + i%16", "at 2 + i/16", "9:14", "`//` divides integers"),
+    (PLACED, "scale d", "scale d\nrotate 128", "6:11", "is written `rotate hadamard 128`"),
+    (PLACED, "scale d", "scale d\nrotate hadamard(64)", "6:16", "is written `rotate hadamard 64`"),
+    (PLACED, "scale d", "scale d\nrotate hadamard", "6:16", "is written `rotate hadamard N`"),
+    (PLACED, "block 32", "block 992\nrotate hadamard 64", "3:17", "write `rotate hadamard 32`"),
+    (PLACED, "block 32", "Block 32", "2:1", "unknown statement Block; did you mean `block N`?"),
+    (PLACED, "scale d", "zero_point 8", "5:1", "there are format, id, block"),
+    (PLACED, "field d f16", "field d = f16", "3:9", "write `field NAME TYPE`"),
+    (PLACED, "field d f16", "field d i1", "3:9", "write u1"),
+    (PLACED, "code - 8", "codes - 8", "6:7", "did you mean code?"),
+    (PLACED, "code - 8", "code[0]", "6:7", "without an index"),
+    (PLACED, "code - 8", "t[code]", "6:7", "declare it on an earlier line"),
+    (PLACED, "code - 8", "2.0 ** code", "6:7", "write a product, or pow2(n)"),
+    (PLACED, "d at 0", "d at 0\n  d at 1", "9:8", "move one of them"),
     (MY3, "-40, -23", "-40, 1/0", "4:8", "entry 2 is inf"),
     (PLACED, "code - 8", "8 // code", "6:12", "division by zero"),
-    (PLACED, "scale d", "scale e", "5:7", "unknown name e"),
-    (PLACED, "scale d", "scale d * code", "5:11", "code is per 1"),
+    (PLACED, "scale d", "scale e", "5:7", "unknown name e; here you can use d, code"),
+    (PLACED, "scale d", "scale d * code", "5:11", "code is per 1; write `per 16`"),
     (PLACED, "scale d", "scale d *", "5:10", "found the end of the line"),
     (PLACED, "scale d", "scale exp(d)", "5:7", "unknown function exp"),
     (PLACED, "scale d\n", "", "1:1", "no `scale` line"),
-    (PLACED, "block 32", "block 24", "2:7", "multiple of 16"),
-    (PLACED, "u4 per 1", "u4 per 3", "4:19", "does not divide"),
+    (PLACED, "block 32", "block 24", "2:7", "write `block 48`"),
+    (PLACED, "u4 per 1", "u4 per 3", "4:19", "use 1, 2, 4, 8, 16, 32 or row"),
     (PLACED, "u4 per 1", "u40 per 1", "4:12", "u1 to u16"),
     (PLACED, "format P", "format P\nformat Q", "2:1", "the first is on line 1"),
     (MY3, "code  u3", "code  u4", "10:8", "reaches 15, but table steps has 8 entries"),
@@ -56,6 +69,7 @@ def test_a_mistake_gets_its_file_line_column_and_cause(tmp_path, spec, old, new,
         format_from(spec.replace(old, new), tmp_path)
     assert str(raised.value).startswith(f"{tmp_path / 'my.quant'}:{where}: ")
     assert cause in str(raised.value)
+    assert "; " in str(raised.value)  # what would work follows it
 
 
 SAVED_AS = {

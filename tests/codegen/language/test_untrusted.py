@@ -16,6 +16,7 @@ from support import MY3, format_from
 
 import qgen
 from qgen.codegen.format import format_from_source
+from qgen.codegen.language import reader
 from qgen.codegen.language.spec import Source
 from qgen.codegen.targets.cuda.source import decoder_source
 from qgen.gguf.writer import Entry, encoded, write_gguf
@@ -48,12 +49,37 @@ GREEDY_SPECS = {
     ),
     "wide levels": (with_level("c + a + b", "field a u16 per 8", "field b u16 per 8"), "have 36 bits"),
     "wide weights": (with_level("c - 8 + 0*a", "field a u16 per 1"), "bits on the GPU"),
+    "a large table of floats": (with_level("t[c]", "table t[n < 4000000000, j < 8] = n / 3"), "at most 2097152 values"),
+    "a long file of floats": (with_level("t[c]", 'table t = "long.txt"'), "2097152 in all"),
+    "a file of many digits": (with_level("t[c]", 'table t = "digits.txt"'), "at most 16777216 characters"),
+    "a long list of floats": (with_level("t[c]", f"table t = [{'0.5, ' * 30000}1]"), "at most 131072 characters"),
+    "a float beyond float32": (with_level("t[c]", 'table t = "huge.txt"'), "entry 0 is inf"),
+    "float formulas that double": (
+        with_level(
+            "t9[c]",
+            "table t0[n < 16, j < 1] = n / 3",
+            *(f"table t{n + 1}[n < 16, j < 1] = t{n}[n] * t{n}[n >> 1]" for n in range(9)),
+        ),
+        "more than 256 operations",
+    ),
+    "float32 levels": (with_level("c * a", "field a f32 per 32"), "have 36 bits"),
+    "wide float weights": (with_level("c * a", "field a bf16 per 1"), "bits on the GPU"),
+    "a wide index of floats": (
+        with_level("c", "table t = [0.5]", "field a u16", "field b u16", "offset t[a ^ b]"),
+        "have 32 bits",
+    ),
+    "a huge shift": (with_level("c << 4000000000"), "0 to 63 bits"),
+    "a tower of shifts": (with_level("1 << (1 << (1 << c))"), "0 to 63 bits"),
+    "a shifted place": (with_level("c", "layout 18 bytes", "d at 1 << 62 << 1"), "outside the block"),
+    "a huge rotation": (with_level("c", "rotate hadamard 4294967296"), "32, 64, 128 or 256"),
+    "an empty rotation": (with_level("c", "rotate hadamard 0"), "32, 64, 128 or 256"),
     "a huge block": (with_level("c").replace("32", "4000000000"), "up to 1024"),
     "a huge layout": (with_level("c", "layout 4000000000 bytes"), "1 to 16384 bytes"),
     "a long name": (with_level("c").replace("F", "F" * 99), "at most 64 characters"),
     "Python": (with_level("__import__(c)"), "unknown function"),
     "source text": (with_level("c").replace("format F", 'format F"; int x;'), "expected"),
 }
+TABLE_FILES = {"long.txt": (".5 " * 8 + "\n", 1 << 19), "digits.txt": ("1", 1 << 25), "huge.txt": ("1e999", 1)}
 GREEDY_HEADERS = {
     "tensors": (struct.pack("<QQ", 1 << 24, 0), "at most 131072 tensors"),
     "keys": (struct.pack("<QQ", 0, 1 << 24), "65536 keys"),
@@ -79,6 +105,8 @@ def test_greedy_files_are_refused_under_a_memory_cap(tmp_path, monkeypatch):
     causes = {}
     for name, (text, causes[tmp_path / f"{name}.quant"]) in GREEDY_SPECS.items():
         (tmp_path / f"{name}.quant").write_text(text)
+    for name, (text, count) in TABLE_FILES.items():
+        (tmp_path / name).write_text(text * count)
     for name, (start, causes[tmp_path / f"{name}.gguf"]) in GREEDY_HEADERS.items():
         with (tmp_path / f"{name}.gguf").open("wb") as file:
             file.write(b"GGUF\3\0\0\0" + start)
@@ -96,6 +124,14 @@ def test_an_embedded_spec_cannot_read_a_file(tmp_path, monkeypatch):
         write_gguf(tmp_path / "m.gguf", {key: encoded(key, value) for key, value in metadata.items()}, [], [])
         with pytest.raises(qgen.Error, match=r"\(format 1000\):6:11: .* not stored beside the spec"):
             qgen.read_gguf("m.gguf")
+
+
+def test_a_file_is_parsed_once_however_many_tables_name_it(monkeypatch):
+    parse, texts = reader.parse_entries, []
+    monkeypatch.setattr(reader, "parse_entries", lambda text: texts.append(text) or parse(text))
+    text = with_level("t15[c >> 3]", *(f'table t{n} = "t"' for n in range(16)))
+    assert qgen.parse_format(text, {"t": [0.5, 2]}).codebook.levels.max() == 2
+    assert texts == ["0.5\n2.0\n"]
 
 
 def test_a_table_must_be_a_file(tmp_path):
@@ -118,6 +154,7 @@ def test_mutated_specs():
             fmt = format_from_source(Source("".join(words), ()), "mutant")
         except qgen.Error as error:
             assert re.match(r"mutant:\d+:\d+: ", str(error))
+            assert re.search("; |expected|so write|so choose", str(error)), "it does not say what would work"
             outcomes[False] += 1
         else:
             assert "struct Decoder" in decoder_source(fmt)
