@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 
 from qgen.codegen.codec.rows import join, pack_nearest
@@ -10,15 +11,20 @@ from qgen.codegen.language.fields import Field, every_value, split_joined, total
 from qgen.codegen.language.spec import Spec
 
 _SCALE_EXPONENT = -7  # float fields are drawn with sizes from 2^-7 to 2^-5, like the scales of real models
+_WIDE_FLOATS = {"f16": np.float16, "f32": np.float32, "bf16": ml_dtypes.bfloat16}
+_LARGEST_LEVEL = 2.0**60  # a product of larger ones might overflow
 
 
 def ordinary_weights(spec: Spec, rows: int, columns: int, seed: int = 0) -> Array:
     """Packed rows with random codes, and scales of similar size and either sign."""
-    return pack_nearest(spec, _ordinary_fields(spec, rows, columns, np.random.default_rng(seed)))
+    return pack_nearest(spec, _tamed(spec, _ordinary_fields(spec, rows, columns, np.random.default_rng(seed))))
 
 
-def every_entry(spec: Spec) -> Array:
-    """Packed rows, one panel wide or a little more, with ordinary scales and every code of every variant."""
+def every_entry(spec: Spec, *, is_tame: bool = False) -> Array:
+    """Packed rows, one panel wide or a little more, with ordinary scales and every code of every variant.
+
+    `is_tame` leaves out the float levels that are huge or not finite.
+    """
     book, rng = spec.codebook, np.random.default_rng(1)
     columns = spec.block * math.ceil(256 / spec.block)
     variants, codes = len(book.levels), book.storable_codes
@@ -32,7 +38,8 @@ def every_entry(spec: Spec) -> Array:
     order = np.lexsort((rng.random(drawn.size), drawn))
     chosen = np.empty(drawn.size, np.int64)
     chosen[order] = codes[np.arange(drawn.size) % len(codes)]
-    return pack_nearest(spec, raws | split_joined(book.code_fields, chosen.reshape(shape)))
+    raws |= split_joined(book.code_fields, chosen.reshape(shape))
+    return pack_nearest(spec, _tamed(spec, raws) if is_tame else raws)
 
 
 def any_bits(spec: Spec) -> Array:
@@ -68,6 +75,25 @@ def exact_tokens(tokens: int, columns: int) -> Array:
     return np.asarray(values * rng.choice([-1, 1], values.shape), np.float32)
 
 
+def sparse_tokens(columns: int) -> Array:
+    """32 tokens that together meet every weight. Each has a 1 or a -1 in every 32nd column, and is otherwise zero."""
+    signs = np.random.default_rng(6).choice([-1, 1], columns)
+    return np.asarray((np.arange(columns) % 32 == np.arange(32)[:, None]) * signs, np.float32)
+
+
+def _tamed(spec: Spec, raws: dict[str, Array]) -> dict[str, Array]:
+    """The raw values, with another code for each whose float levels are huge or not finite."""
+    book = spec.codebook
+    is_tame = np.asarray((np.abs(book.levels, dtype=np.float32) < _LARGEST_LEVEL).all(axis=2))
+    if is_tame.all():
+        return raws
+    length = raws[book.code_fields[0].name].shape[1]
+    variants, codes = (join(fields, raws, length) for fields in (book.variant_fields, book.code_fields))
+    return raws | split_joined(
+        book.code_fields, np.where(is_tame[variants, codes], codes, is_tame.argmax(axis=1)[variants])
+    )
+
+
 def _ordinary_fields(spec: Spec, rows: int, columns: int, rng: np.random.Generator) -> dict[str, Array]:
     choices = _ordinary_exponents(spec)
     return {
@@ -78,9 +104,9 @@ def _ordinary_fields(spec: Spec, rows: int, columns: int, rng: np.random.Generat
 
 def _draw(field: Field, choices: Array | None, shape: tuple[int, int], rng: np.random.Generator) -> Array:
     """Random raw values of a field. Floats get ordinary sizes, and an integer is one of `choices`, if there are any."""
-    if field.type in ("f16", "f32"):
+    if field.type in _WIDE_FLOATS:
         values: Array = np.exp2(_SCALE_EXPONENT + 2 * rng.random(shape)) * rng.choice([-1, 1], shape)
-        return values.astype(f"<f{field.bits // 8}").view(f"<u{field.bits // 8}")
+        return values.astype(_WIDE_FLOATS[field.type]).view(f"<u{field.bits // 8}")
     if field.is_float:
         sizes = field.value(np.arange(field.choices))
         choices = np.flatnonzero((sizes >= 0.25) & (sizes <= 1))

@@ -2,7 +2,7 @@
 #include "add_splits.cuh"
 #include "gather.cuh"
 #include "prepare_f16.cuh"
-#include "prepare_int8.cuh"
+#include "prepare_panels.cuh"
 #include "repack.cuh"
 #include "route.cuh"
 
@@ -34,17 +34,17 @@ QGEN_KERNEL(qgen_add_splits, qgen::Product, QGEN_THREADS(256)) {
 QGEN_KERNEL(qgen_prepare_f16, qgen::Product, QGEN_REGISTERS(32)) {
     using namespace qgen;
     static_assert(Window<false, false>::PANEL_BYTES == 1024);
-    prepare_f16<false, false, OwnPlace>(arguments);
+    prepare_f16<false, false, OwnPlace, 1>(arguments);
 }
 
 QGEN_KERNEL(qgen_prepare_int8_g16, qgen::Product, QGEN_REGISTERS(32)) {
     using namespace qgen;
     static_assert(sizeof(PreparedPanel) == 2816);
-    prepare_int8<16>(arguments);
+    prepare_panels<Rounding<false, 16, 1>>(arguments);
 }
 
 QGEN_KERNEL(qgen_prepare_int8_g32, qgen::Product, QGEN_REGISTERS(32)) {
     using namespace qgen;
     static_assert(sizeof(PreparedPanel) == 2816);
-    prepare_int8<32>(arguments);
+    prepare_panels<Rounding<false, 32, 1>>(arguments);
 }

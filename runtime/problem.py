@@ -95,7 +95,7 @@ class Problem(NamedTuple):
 class Plan:
     problem: Problem
     launches: tuple[Any, ...]  # only the back end that planned them reads these
-    int8: bool  # whether the tokens are rounded to int8, or to f16
+    int8: bool  # whether the tokens are rounded to int8 for any segment, or only to f16
     members: tuple[Mapping[str, int], ...]  # of each segment's struct Product, those that the planner decides
     scratch_bytes: int = 0
 

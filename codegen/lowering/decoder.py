@@ -40,7 +40,7 @@ class Decoder:
     row_factor: Expr | None  # the part of the scale that is kept in a vector beside the tiles
     factors: tuple[Expr, ...]  # the rest of the scale, in their order
     offset: Expr | None
-    cancels: bool  # whether the offset may cancel most of scale * level, in weights whose mean is near zero
+    cancels: bool  # whether the offset may cancel most of scale * an int8 level, where weights have a mean near zero
 
     @property
     def shared_table_bytes(self) -> int:
@@ -70,7 +70,7 @@ def lower(spec: Spec, choosers: tuple[Chooser, ...], table_room: int, sign_order
         row_factor=row_factor and inline_formulas(spec, row_factor),
         factors=tuple(inline_formulas(spec, factor) for factor in factors),
         offset=spec.offset and inline_formulas(spec, spec.offset),
-        cancels=_offset_cancels(spec),
+        cancels=not spec.codebook.is_float and _offset_cancels(spec),
     )
 
 

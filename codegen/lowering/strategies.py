@@ -4,37 +4,32 @@ A chooser claims its bits in the tile and returns its strategy's record, or retu
 templates/decoder/strategies.j2 has the code for each record. A unit is a run of 8 weights that a lane decodes at once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from qgen.codegen.language.expressions import Array, Expr
 from qgen.codegen.language.fields import Field, total_bits
 from qgen.codegen.language.spec import Spec
+from qgen.codegen.lowering.codes import (
+    Table,
+    as_words,
+    codes_of,
+    copied_table,
+    in_words,
+    numbers_of,
+    plain_table,
+    table_variants,
+    variant_is_per_unit,
+    word_entries,
+)
 from qgen.codegen.lowering.formulas import inline_formulas
-from qgen.codegen.lowering.tile import UNITS, Bit, Number, TileBuilder, Vector, bits_of, unit_columns
+from qgen.codegen.lowering.tile import Number, TileBuilder, Vector
 
 _MAX_NIBBLE_TABLE = 16 << 10  # bytes
-
-
-class Table(NamedTuple):
-    """Entries in memory, and the codes that index them. Either `codes` or `entries` is empty."""
-
-    words: Array  # uint32
-    is_shared: bool  # whether kernels copy it to shared memory
-    copies: int  # there, interleaved, so that lanes meet less often in a bank
-    width: int  # the weights that an entry gives
-    entry_bytes: int
-    stride: int  # from one entry to the next, in the unit of the target's `look_up`
-    codes: tuple[Vector, ...]  # a code to a byte, from which one instruction makes an address
-    entries: tuple[Number, ...]
-
-    @property
-    def shared_bytes(self) -> int:
-        return -(-len(self.words) * self.copies // 4) * 16 if self.is_shared else 0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -124,7 +119,7 @@ def even_steps(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
         if len(fill) == 1 and 0 <= fill[0] < 1 << low:
             flipped = [
                 [[bit.flipped(flips >> n & 1) for n, bit in enumerate(code)] for code in vector]
-                for vector in _in_words(_codes(spec, 1), 4)
+                for vector in in_words(codes_of(spec, 1), 4)
             ]
             return EvenSteps(
                 title="shift and mask",
@@ -141,7 +136,7 @@ def palette(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
     book = spec.codebook
     if book.width > 1 or book.levels.shape[1] > 16 or not _variant_picks_palette(spec):
         return None
-    selectors = tile.vectors(_in_words(_codes(spec, 1), 8), low=0)
+    selectors = tile.vectors(in_words(codes_of(spec, 1), 8), low=0)
     return _palette(spec, tile, "prmt on constants", book.levels[:, :, 0], selectors=selectors)
 
 
@@ -160,8 +155,8 @@ def halved_palette(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
         multiplier=_widest_multiplier(spec),
         plain=plain,
         flipped=flipped,
-        selectors=tile.vectors(_in_words(_codes(spec, 1), 8), low=0),
-        variants=_numbers(tile, book.variant_fields, 8),
+        selectors=tile.vectors(in_words(codes_of(spec, 1), 8), low=0),
+        variants=numbers_of(tile, book.variant_fields, 8),
         variant_step=step,
     )
 
@@ -175,7 +170,7 @@ def nibble_grid(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
     if levels.shape[1] > 8:
         return None
     entries = (nibbles.reshape(codes, 8) << 4 * np.arange(8)).sum(axis=1).astype("<u4")
-    table = _copied_table(spec, tile, room, entries[:, None])
+    table = copied_table(spec, tile, entries[:, None], room, width)
     return _palette(spec, tile, "nibble-coded grid in shared memory", levels, table=table)
 
 
@@ -186,15 +181,15 @@ def computed(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
     stored = [spec.tables[node.name].values for node in levels[0].walk() if node.op == "lookup"]
     if book.levels.size <= room or any(table.shape[1] > 1 for table in stored):
         return None
-    fields = {field: _numbers(tile, [field], book.width) for field in spec.fields_of(spec.level)}
+    fields = {field: numbers_of(tile, [field], book.width) for field in spec.fields_of(spec.level)}
     return Computed(title="computed in the kernel", fields=fields, levels=levels)
 
 
 def byte_table(spec: Spec, tile: TileBuilder, room: int) -> Strategy:
     """Any codebook: its bytes, looked up one code at a time."""
-    table = _copied_table(spec, tile, room, _bytes_of(spec))
+    table = copied_table(spec, tile, _bytes_of(spec), room, spec.codebook.width)
     title = f"byte table in {'shared' if table.is_shared else 'global'} memory"
-    return ByteTable(title=title, multiplier=_widest_multiplier(spec), table=table, **_variants(spec, tile, table))
+    return ByteTable(title=title, multiplier=_widest_multiplier(spec), table=table, **table_variants(spec, tile, table))
 
 
 def nibble_table(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
@@ -202,75 +197,29 @@ def nibble_table(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
     levels = _bytes_of(spec).view(np.uint8)
     if spec.codebook.width != 8 or len(fills := np.unique(levels & 15)) > 1 or levels.size // 2 > room:
         return None
-    table = _table(spec, tile, levels[..., :4] & 0xF0 | levels[..., 4:] >> 4, room, width=8, stride=1)
+    table = plain_table(spec, tile, levels[..., :4] & 0xF0 | levels[..., 4:] >> 4, room, width=8, stride=1)
     return NibbleTable(
         title="table of nibbles in shared memory",
         multiplier=_widest_multiplier(spec),
         table=table,
         fill=int(fills[0]),
-        **_variants(spec, tile, table),
+        **table_variants(spec, tile, table),
     )
 
 
 def word_table(spec: Spec, tile: TileBuilder, room: int) -> Strategy:
-    """Any codebook, in entries of whole words. Neighbouring codes that fit in a byte together share an entry."""
-    book, levels = spec.codebook, _bytes_of(spec)
-    while levels.shape[2] < 4 and levels.shape[1] <= 16 and _variant_is_per_unit(spec):
-        low, high = np.broadcast_arrays(levels[:, None], levels[:, :, None])
-        if 4 * len(levels) * levels.shape[1] ** 2 > room:
-            break
-        levels = np.concatenate([low, high], axis=3).reshape(len(levels), -1, 2 * levels.shape[2])
-    width = levels.shape[2]
-    table = _table(spec, tile, np.pad(levels, [(0, 0), (0, 0), (0, -width % 4)]), room, width, stride=1)
+    """Any codebook, in entries of whole words."""
+    book = spec.codebook
+    entries, width = word_entries(spec, _bytes_of(spec), room)
+    table = plain_table(spec, tile, entries, room, width, stride=1)
     joined = f", {width // book.width} codes at once" if width > book.width else ""
     title = f"table of words in {'shared' if table.is_shared else 'global'} memory{joined}"
-    return ByteTable(title=title, multiplier=_widest_multiplier(spec), table=table, **_variants(spec, tile, table))
-
-
-def as_words(data: Array) -> Array:
-    """The bytes as little-endian words, padded with zeros."""
-    raw = data.tobytes()
-    return np.frombuffer(raw + bytes(-len(raw) % 4), "<u4")
+    return ByteTable(title=title, multiplier=_widest_multiplier(spec), table=table, **table_variants(spec, tile, table))
 
 
 def _bytes_of(spec: Spec) -> Array:
     """The levels times the widest multiplier, as int8 [variants, codes, width]."""
     return np.asarray(spec.codebook.levels.astype(int) * _widest_multiplier(spec), np.int8)
-
-
-def _copied_table(spec: Spec, tile: TileBuilder, room: int, entries: Array) -> Table:
-    """A table whose stride counts bytes, those of its copies too."""
-    words, entry_bytes = as_words(entries), entries.shape[-1] * entries.itemsize
-    copies = min(32, room // words.nbytes)
-    if entry_bytes != 4 or copies < 16 or len(words) <= 32:  # fewer copies prevent few conflicts
-        copies = 1
-    return _table(spec, tile, entries, room, spec.codebook.width, entry_bytes * copies)._replace(copies=copies)
-
-
-def _table(spec: Spec, tile: TileBuilder, entries: Array, room: int, width: int, stride: int) -> Table:
-    """An entry is the last axis of `entries`."""
-    bits = len((codes := _codes(spec, width))[0])
-    fills_words = bits <= 8 and (width < 8 or bits % 2 == 0)
-    return Table(
-        as_words(entries),
-        is_shared=entries.nbytes <= room,
-        copies=1,
-        width=width,
-        entry_bytes=entries.shape[-1] * entries.itemsize,
-        stride=stride,
-        codes=tile.vectors(_in_words(codes, 4), low=0) if fills_words else (),
-        entries=() if fills_words else tuple(map(tile.number, codes)),
-    )
-
-
-def _variants(spec: Spec, tile: TileBuilder, table: Table) -> dict[str, Any]:
-    """A ByteTable's members that choose among the table's variants."""
-    book, weights = spec.codebook, 8 if _variant_is_per_unit(spec) else table.width
-    return {
-        "variants": _numbers(tile, book.variant_fields, weights),
-        "variant_codes": weights // table.width,
-        "variant_stride": book.levels.shape[1] ** (table.width // book.width) * table.stride,
-    }
 
 
 def _palette(
@@ -296,7 +245,7 @@ def _palette(
         applies_signs=applies_signs,
         words=entries.astype(np.int8).view("<u4"),
         selectors=selectors,
-        variants=_numbers(tile, spec.codebook.variant_fields, 8),
+        variants=numbers_of(tile, spec.codebook.variant_fields, 8),
         variant_step=variant_step,
     )
 
@@ -320,38 +269,11 @@ def _halves(wanted: Array) -> Halves | None:
     return None
 
 
-def _variant_is_per_unit(spec: Spec) -> bool:
-    return all((field.per or 8) % 8 == 0 for field in spec.codebook.variant_fields)
-
-
 def _variant_picks_palette(spec: Spec) -> bool:
-    return len(spec.codebook.levels) <= 2 and _variant_is_per_unit(spec)
+    return len(spec.codebook.levels) <= 2 and variant_is_per_unit(spec)
 
 
 def _widest_multiplier(spec: Spec) -> int:
     """Levels that fill their bytes lose least on the way to f16."""
     peak = int(np.abs(spec.codebook.levels.astype(int)).max())
     return 1 << max(0, 7 - peak.bit_length())
-
-
-def _numbers(tile: TileBuilder, fields: Sequence[Field], width: int) -> tuple[Number, ...]:
-    """The joined fields, if there are any, once for every `width` weights of each unit."""
-    starts = product(UNITS, range(0, 8, width)) if fields else ()
-    return tuple(tile.number(bits_of(fields, half, unit_columns(group, weight))) for (group, half), weight in starts)
-
-
-def _codes(spec: Spec, width: int) -> list[list[Bit]]:
-    """The lane's codes in the order of their units. Those of each `width` weights are joined, the first lowest."""
-    book = spec.codebook
-    return [
-        [
-            bit
-            for weight in range(first, first + width, book.width)
-            for bit in bits_of(book.code_fields, half, unit_columns(group, weight))
-        ]
-        for (group, half), first in product(UNITS, range(0, 8, width))
-    ]
-
-
-def _in_words(codes: list[list[Bit]], length: int) -> list[list[list[Bit]]]:
-    return [codes[first : first + length] for first in range(0, len(codes), length)]

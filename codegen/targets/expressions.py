@@ -8,7 +8,7 @@ import numpy as np
 from qgen.codegen.language.expressions import SYMBOLS, Array, Expr, is_float
 from qgen.codegen.language.fields import Field, every_value
 from qgen.codegen.language.spec import Spec
-from qgen.codegen.lowering.strategies import as_words
+from qgen.codegen.lowering.codes import as_words
 from qgen.codegen.targets.target import Target
 
 

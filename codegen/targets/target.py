@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from qgen.codegen.language.spec import Spec
+from qgen.codegen.lowering import floats
 from qgen.codegen.lowering.decoder import Decoder, lower
 from qgen.codegen.lowering.strategies import Chooser
 from qgen.codegen.structs import Address, Member
@@ -23,7 +24,8 @@ class Words(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    strategies: tuple[Chooser, ...]  # from the cheapest; the last must take any codebook
+    strategies: tuple[Chooser, ...]  # from the cheapest; the last must take any codebook of int8 levels
+    float_strategies: tuple[Chooser, ...]  # likewise for float levels
     table_room: Callable[[Spec], int]  # the bytes of shared memory that a format's table may take
     sign_order: tuple[int, ...]  # the weight whose sign each nibble of a word holds
     words: Words
@@ -31,6 +33,8 @@ class Target:
     pointer: Callable[[Address], str]  # its type, up to a member's name
 
     def lower(self, spec: Spec) -> Decoder:
+        if spec.codebook.is_float:
+            return lower(spec, self.float_strategies, self.table_room(spec), floats.SIGN_ORDER)
         return lower(spec, self.strategies, self.table_room(spec), self.sign_order)
 
     def declaration(self, member: Member) -> str:

@@ -270,8 +270,8 @@ struct Decoder {
     QGEN_STATIC const uint32_t *global_table() { return TABLE; }
 
     static constexpr int TILE_BYTES = 816, SHARED_TABLE_BYTES = 8192, TABLE_COPIES = 1;
-    static constexpr int GROUP = 32, MULTIPLIER = 8;
-    static constexpr bool SIGNED = true, CANCELS = false;
+    static constexpr int GROUP = 32, MULTIPLIER = 8, ROTATION = 1;
+    static constexpr bool SIGNED = true, CANCELS = false, FLOATS = false;
     static constexpr bool HAS_OFFSET = false, HAS_ROW_FACTOR = false;
 
     struct Tile {

@@ -16,8 +16,8 @@ struct Decoder {
     QGEN_STATIC const uint32_t *global_table() { return TABLE; }
 
     static constexpr int TILE_BYTES = 1376, SHARED_TABLE_BYTES = 64, TABLE_COPIES = 1;
-    static constexpr int GROUP = 32, MULTIPLIER = 2;
-    static constexpr bool SIGNED = true, CANCELS = false;
+    static constexpr int GROUP = 32, MULTIPLIER = 2, ROTATION = 1;
+    static constexpr bool SIGNED = true, CANCELS = false, FLOATS = false;
     static constexpr bool HAS_OFFSET = false, HAS_ROW_FACTOR = true;
 
     struct Tile {

@@ -11,8 +11,8 @@ struct Decoder {
     QGEN_STATIC const uint32_t *global_table() { return nullptr; }
 
     static constexpr int TILE_BYTES = 2176, SHARED_TABLE_BYTES = 0, TABLE_COPIES = 1;
-    static constexpr int GROUP = 32, MULTIPLIER = 8;
-    static constexpr bool SIGNED = true, CANCELS = false;
+    static constexpr int GROUP = 32, MULTIPLIER = 8, ROTATION = 1;
+    static constexpr bool SIGNED = true, CANCELS = false, FLOATS = false;
     static constexpr bool HAS_OFFSET = false, HAS_ROW_FACTOR = false;
 
     struct Tile {

@@ -5,6 +5,11 @@
 //   F::levels(w, group, half, table) weights 8t to 8t + 7 of a 32-group in row g + 8 * half, as level * F::MULTIPLIER;
 //                                    a template argument is XORed into them
 //   F::scale(w, slot, half)          one of the scales that this lane decodes for its quad (slots.cuh); likewise offset
+//
+// With F::FLOATS, these take the place of F::levels:
+//
+//   F::exact_level(w, group, half, i) the level of weight 8t + i, in float32
+//   F::halves(w, group, half, table)  if F::HAS_HALVES, all 8 as f16, over F::HALF_UNIT; only finite levels are right
 #pragma once
 #include "operators.cuh"
 
@@ -73,6 +78,19 @@ template <int WIDTH> QGEN_DEVICE uint2 look_up(const uint32_t *table, const uint
         uint32_t bytes[8];
         QGEN_UNROLL for (int i = 0; i < 8; i++) bytes[i] = entry_at<uint8_t>(table, offsets[i]);
         return low_bytes(bytes);
+    }
+}
+
+template <int WIDTH> QGEN_DEVICE uint4 look_up_halves(const uint32_t *table, const uint32_t (&offsets)[8 / WIDTH]) {
+    if constexpr (WIDTH == 8) {
+        return entry_at<uint4>(table, offsets[0]);
+    } else if constexpr (WIDTH == 4) {
+        const uint2 first = entry_at<uint2>(table, offsets[0]), second = entry_at<uint2>(table, offsets[1]);
+        return {first.x, first.y, second.x, second.y};
+    } else {
+        const auto word = [&](int i) { return entry_at<uint32_t>(table, offsets[i]); };
+        const auto pair = [&](int i) { return WIDTH == 2 ? word(i) : prmt(word(2 * i), word(2 * i + 1), 0x5410); };
+        return {pair(0), pair(1), pair(2), pair(3)};
     }
 }
 

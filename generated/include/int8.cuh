@@ -86,11 +86,6 @@ QGEN_DEVICE Quantized quantize(const float (&v)[8]) {
     QGEN_UNROLL for (int i = 0; i < 8; i++) rounded[i] = as_bits(multiply_add(v[i], inverse, MAGIC));
     return {low_bytes(rounded), peak == 0 ? 0 : scale};
 }
-QGEN_DEVICE Quantized quantize(Type type, const EightValues &raw) {
-    float v[8];
-    raw.convert(type, v);
-    return quantize(v);
-}
 
 // The sum of the quantized activations under this lane's scale group.
 template <int GROUP> QGEN_DEVICE float group_sum(const Quantized &q) {

@@ -18,6 +18,11 @@ QGEN_DEVICE uint32_t negate_positive(uint32_t bytes) { return 0x01010100u - byte
 QGEN_DEVICE uint32_t negate_natural(uint32_t bytes) { return (0x80808080u - bytes) ^ 0x80808080u; }
 QGEN_DEVICE uint32_t negate_any(uint32_t bytes) { return (0x80808080u - (bytes & 0x7f7f7f7fu)) ^ (~bytes & 0x80808080u); }
 
+// The high byte of each half is a small float, whose exponent has `gap` bits fewer than an f16's.
+QGEN_DEVICE uint32_t top_bytes_to_f16(uint32_t word, int gap) {
+    return (word & 0x80008000u) | (word >> gap & 0x7f007f00u >> gap);
+}
+
 // The four lanes of a quad share two rows, so they share the work of decoding those rows' scales: each lane decodes a
 // quarter of them, in its slots. A 32-group has two parts if scales cover 16 weights, and one otherwise.
 QGEN_DEVICE int slot_of_group(int group, int parts) { return parts == 1 ? group % 2 : group / 4 * 2 + group % 2; }
@@ -39,6 +44,13 @@ QGEN_DEVICE uint32_t to_base3(uint32_t digits) {
 // The power of two that moves `peak` to between 2^14 and 2^15, as far as float32 allows.
 QGEN_DEVICE float gain_for(float peak) { return as_float((268 - larger(as_bits(peak) >> 23 & 255, 15u)) << 23); }
 QGEN_DEVICE float inverse_of_power(float power) { return as_float(0x7f000000 - as_bits(power)); }
+
+// ---- Rotation
+
+// One over the root of a rotation's size.
+QGEN_DEVICE float rotation_factor(int size) {
+    return size == 32 ? 0.17677669f : size == 64 ? 0.125f : size == 128 ? 0.088388346f : 0.0625f;
+}
 
 // ---- The language's types and operators
 

@@ -4,6 +4,7 @@
 // A power of two brings that into f16's range. The result is [token tile][64 columns][token][128 bytes, swizzled],
 // and each 32-group is permuted to the order in which lanes hold weights: chunk c has columns 8t + 2c and 8t + 2c + 1.
 #pragma once
+#include "halves.cuh"
 #include "norm.cuh"
 #include "places.cuh"
 #include "row_gains.cuh"
@@ -32,9 +33,6 @@ QGEN_DEVICE float token_scale(const Product &p, int place, int split) {
     return undoing * inverse_rms(squares, p.columns, p.eps);
 }
 
-// The bits of magnitudes have their order, and a NaN's are the largest.
-QGEN_DEVICE float peak_of_warp(float peak) { return as_float(largest_of_warp(as_bits(peak))); }
-
 // The largest magnitude and the sum of squares, over the thread block. `all` has room for a pair from each warp.
 template <bool HAS_NORM> QGEN_DEVICE float2 sizes_of_threads(float2 own, float2 *all) {
     const auto of_warp = [](float2 v) { return float2{peak_of_warp(v.x), HAS_NORM ? sum_of_warp(v.y) : 0}; };
@@ -46,9 +44,10 @@ template <bool HAS_NORM> QGEN_DEVICE float2 sizes_of_threads(float2 own, float2 
 
 // A run of an input's chunks of 8 values. They wait in shared memory, through which far more loads can be in flight
 // than through what is left of L1. Each thread copies and converts its own chunks, and then stores parts of its
-// neighbours'. A narrow window keeps 16-bit values as they are, and so takes half the memory. It cannot have a norm.
-template <bool HAS_NORM, bool IS_NARROW> class Window {
-    static_assert(!HAS_NORM || !IS_NARROW);
+// neighbours'. A narrow window keeps 16-bit values as they are, and so takes half the memory. It cannot change them.
+template <bool HAS_NORM, bool IS_NARROW, int ROTATION = 1> class Window {
+    static constexpr bool CHANGES = HAS_NORM || ROTATION > 1;
+    static_assert(!CHANGES || !IS_NARROW);
 
   public:
     static constexpr int CHUNK_BYTES = IS_NARROW ? 16 : 32, PANEL_BYTES = PANEL_CHUNKS * CHUNK_BYTES;
@@ -68,7 +67,7 @@ template <bool HAS_NORM, bool IS_NARROW> class Window {
     }
 
     // `sizes` collects the values' largest magnitude, and the input's squares. Unless the window is narrow, they become
-    // float32, times any gains.
+    // float32, times any gains, and rotated.
     QGEN_DEVICE void convert(const Product &p, float2 &sizes) const {
         EightValues gains;
         if (HAS_NORM) load_gains(p, gains, threadIdx.x);
@@ -82,8 +81,9 @@ template <bool HAS_NORM, bool IS_NARROW> class Window {
                 sizes.y += sum_of_squares(v);
                 QGEN_UNROLL for (int i = 0; i < 8; i++) v[i] *= factors[i];
             }
+            rotate<ROTATION>(v);
             QGEN_UNROLL for (int i = 0; i < 8; i++) sizes.x = larger_magnitude(sizes.x, v[i]);
-            if (HAS_NORM || (!IS_NARROW && p.type != FLOAT32))
+            if (CHANGES || (!IS_NARROW && p.type != FLOAT32))
                 slot<float4>(n)[0] = {v[0], v[1], v[2], v[3]}, slot<float4>(n)[1] = {v[4], v[5], v[6], v[7]};
         }
     }
@@ -123,8 +123,8 @@ template <bool HAS_NORM, bool IS_NARROW> class Window {
 };
 
 // Shared memory: a window of p.window panels, that of sizes_of_threads, then that of the places.
-template <bool HAS_NORM, bool IS_NARROW, class Places> QGEN_DEVICE void prepare_f16(const Product &p) {
-    using Own = Window<HAS_NORM, IS_NARROW>;
+template <bool HAS_NORM, bool IS_NARROW, class Places, int ROTATION = 1> QGEN_DEVICE void prepare_f16(const Product &p) {
+    using Own = Window<HAS_NORM, IS_NARROW, ROTATION>;
     let_next_kernel_start();
     const int split = p.splits.remainder(blockIdx.x), step = PANEL_CHUNKS * p.window;
     const Range panels = Range{0, p.panels()}.part(split, p.splits);

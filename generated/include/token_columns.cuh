@@ -15,11 +15,7 @@ template <class F, int TOKENS_, int STRIPS_> class TokenColumns {
     static constexpr int SHARED_BYTES_A_BLOCK = 0;
 
     QGEN_DEVICE TokenColumns(const Product &p, const TokenTile &tokens, uint8_t *) {
-        QGEN_UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++) {
-            x[tile].panels = p.in_scratch<const PreparedPanel>(0) + int64_t(tokens.first / 8 + tile) * p.panels();
-            // Columns past the last token repeat the tile's first, which costs no traffic.
-            x[tile].lane = 8 * tile + quad_index() < tokens.count ? lane_index() : place_in_quad();
-        }
+        QGEN_UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++) x[tile].find(p, tokens, tile);
     }
 
     QGEN_DEVICE void start(const Product &, int panel) {
@@ -75,9 +71,7 @@ template <class F, int TOKENS_, int STRIPS_> class TokenColumns {
             fetch_sums<F>(x[tile].sums, x[tile].panels[panel], x[tile].lane);
     }
 
-    struct {
-        const PreparedPanel *panels;
-        int lane;
+    struct : ColumnTile<PreparedPanel> {
         uint4 levels[AHEAD];
         float4 scales[AHEAD];
         float sums[S::COUNT];

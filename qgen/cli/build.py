@@ -24,7 +24,7 @@ from qgen.runtime.problem import Problem
 _TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 2048)
 _SHARED = (
     *(kernels.TO_TILES, kernels.TO_ROWS, kernels.GATHER, kernels.ROUTE, kernels.ADD_SPLITS, kernels.prepare_f16()),
-    *map(kernels.prepare_int8, (16, 32)),
+    *(kernels.prepare_panels(kernels.Rounding(group)) for group in (16, 32)),
 )
 
 
@@ -78,8 +78,8 @@ def source_files(formats: list[Format], gpus: list[Gpu]) -> dict[Path, str]:
 def usual_kernels(fmt: Format, gpu: Gpu) -> list[Kernel]:
     """Those that the rules choose for a large layer. Any other is compiled when it is first used."""
     plans = [plan_by_rule(gpu, Problem(fmt, rows=4096, columns=14336, tokens=tokens)) for tokens in _TOKENS]
-    products = dict.fromkeys(launch.kernel for plan in plans for launch in plan.launches if launch.kernel.format)
-    return [kernels.row_gains(fmt), kernels.dequantize(fmt), *products]
+    products = dict.fromkeys(launch.kernel for plan in plans for launch in plan.launches)
+    return [kernels.row_gains(fmt), kernels.dequantize(fmt), *(own for own in products if own not in _SHARED)]
 
 
 def _write_source(formats: list[Format], gpus: list[Gpu], arguments: argparse.Namespace) -> str:

@@ -6,6 +6,8 @@ import ml_dtypes
 import numpy as np
 
 from qgen.codegen import cases
+from qgen.codegen.codec.rotation import rotated
+from qgen.codegen.codec.rows import decode_rows
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format
 from qgen.codegen.language.expressions import Array
@@ -103,15 +105,25 @@ def dequantize(fmt: Format, device: Device) -> None:
 
 def levels(fmt: Format, device: Device) -> None:
     """Each product kernel has its own compiled copy of the decoder, and each must get every table entry right."""
-    packed = cases.every_entry(fmt)
-    weights, values = Weights(fmt, packed, device), fmt.dequantize(packed)
-    peaks = np.abs(values).max(axis=1)
+    packed = cases.every_entry(fmt, is_tame=True)
+    weights, stored = Weights(fmt, packed, device), decode_rows(fmt, packed)
+    peaks, columns = np.abs(stored).max(axis=1), weights.columns
+
+    def require_products(what: str, batches: Iterable[Array], tolerance: float) -> None:
+        for x in batches:  # they are given as the stored weights see them
+            _require_within(
+                what, matmul(rotated(x, fmt.rotation), weights), exact_product(x, stored), tolerance * peaks
+            )
+
     for tokens in sorted({1, 2, 8, device.small_batch}):
-        x = cases.exact_tokens(tokens, weights.columns)
-        _require_within(f"{tokens} tokens", matmul(x, weights), exact_product(x, values), 127 * 2e-5 * peaks)
-    one_hot = np.eye(weights.columns, dtype=np.float32)
-    for x in np.array_split(one_hot, weights.columns // _MMQ_TOKENS + 1) if len(packed) < 100 else [one_hot]:
-        _require_within("one-hot tokens", matmul(x, weights), exact_product(x, values), 2e-3 * peaks)
+        if fmt.codebook.is_float or fmt.rotation > 1:  # f16 rounds every term, and many would drown a wrong one
+            require_products(
+                f"{tokens} tokens", np.split(cases.sparse_tokens(columns), 32 // tokens), 3e-4 * columns**0.5
+            )
+        else:
+            require_products(f"{tokens} tokens", [cases.exact_tokens(tokens, columns)], 127 * 2e-5)
+    batches = columns // _MMQ_TOKENS + 1 if len(packed) < 100 else 1
+    require_products("one-hot tokens", np.array_split(np.eye(columns, dtype=np.float32), batches), 2e-3)
 
 
 def products(fmt: Format, device: Device) -> None:
@@ -129,8 +141,8 @@ def offsets(fmt: Format, device: Device) -> None:
     if not fmt.offset:
         return
     columns = cases.ragged_columns(fmt)
-    groups = fmt.dequantize(cases.ordinary_weights(fmt, 40, columns)).reshape(40, -1, fmt.group_size(columns))
-    packed = fmt.quantize((groups - groups.mean(axis=2, keepdims=True)).reshape(40, columns) / 2)
+    groups = decode_rows(fmt, cases.ordinary_weights(fmt, 40, columns)).reshape(40, -1, fmt.group_size(columns))
+    packed = fmt.quantize(rotated((groups - groups.mean(axis=2, keepdims=True)).reshape(40, columns) / 2, fmt.rotation))
     weights, x = Weights(fmt, packed, device), cases.gaussian_tokens(2 * _MMQ_TOKENS, columns)
     for batch in (9, _MMQ_TOKENS):
         product_error(weights, fmt.dequantize(packed), x, batch)

@@ -23,6 +23,14 @@ class Size(NamedTuple):
     bytes: int
 
 
+class Rounding(NamedTuple):
+    """How tokens are rounded a panel at a time (rounding.cuh)."""
+
+    group: int  # of the int8 values whose sum is kept
+    floats: bool = False  # whether they become f16 instead
+    rotation: int = 1
+
+
 @dataclass(frozen=True)
 class Kernel:
     name: str
@@ -44,6 +52,7 @@ class Kernel:
 # ---- Sizes
 
 PREPARED_PANEL = Size("sizeof(PreparedPanel)", 2816)  # one panel of 8 tokens, rounded to int8
+PREPARED_HALVES = Size("sizeof(PreparedHalves)", 4128)  # and to f16
 STAGE_BARRIERS = Size("sizeof(StageBarriers)", 16)
 FETCHING_REGISTERS = Size("FETCHING_REGISTERS", 40)  # of the warps of Hopper's MMQ that do not multiply
 
@@ -59,8 +68,13 @@ def rounded_panel(spec: Spec, *, tokens: int, strips: int) -> Size:
     """The shared memory for one panel of the tokens that MMVQ rounds itself: their levels, scales and any sums."""
     decoder = CUDA.lower(spec)
     floats = TILE_COLUMNS // decoder.group * (2 if decoder.offset else 1)
-    each = TILE_COLUMNS + _FLOAT_BYTES * floats + 16  # the last holds a sum of squares
-    return Size(f"{_columns_type(tokens, strips)}::SHARED_BYTES_A_BLOCK", tokens * each * (tokens <= FUSED_TOKENS))
+    values = 2 * TILE_COLUMNS if spec.codebook.is_float else TILE_COLUMNS + _FLOAT_BYTES * floats
+    each = values + 16 if tokens <= FUSED_TOKENS else 0  # with a sum of squares
+    return Size(f"{_columns_type(spec, tokens, strips)}::SHARED_BYTES_A_BLOCK", tokens * each)
+
+
+def prepared_panel(rounding: Rounding) -> Size:
+    return PREPARED_HALVES if rounding.floats else PREPARED_PANEL
 
 
 def window_panel(*, narrow: bool) -> Size:
@@ -91,7 +105,9 @@ def _ring_type(strips: int, depth: int, bulk: bool) -> str:
     return f"{'Bulk' if bulk else 'Lane'}Ring<Decoder, {strips}, {depth}>"
 
 
-def _columns_type(tokens: int, strips: int) -> str:
+def _columns_type(spec: Spec, tokens: int, strips: int) -> str:
+    if spec.codebook.is_float:
+        return f"{'Own' * (tokens <= FUSED_TOKENS)}HalfColumns<Decoder, {tokens}, {strips}>"
     if tokens == FOLDED_TOKENS:
         return f"FoldedColumns<Decoder, {strips}>"
     return f"{'GroupColumns' if tokens <= FUSED_TOKENS else 'TokenColumns'}<Decoder, {tokens}, {strips}>"
@@ -108,31 +124,33 @@ ADD_SPLITS = Kernel("add_splits", "add_splits.cuh", "add_splits")
 ROUTE = Kernel("route", "route.cuh", "route", threads=1024)
 
 
-def prepare_f16(*, normed: bool = False, routed: bool = False, narrow: bool = False) -> Kernel:
+def prepare_f16(*, normed: bool = False, routed: bool = False, narrow: bool = False, rotation: int = 1) -> Kernel:
     """If it is `narrow`, it takes only 16-bit tokens."""
-    function = f"prepare_f16<{str(normed).lower()}, {str(narrow).lower()}, {_places_type(routed)}>"
+    function = f"prepare_f16<{str(normed).lower()}, {str(narrow).lower()}, {_places_type(routed)}, {rotation}>"
     return Kernel(
-        _preparing(normed, routed, "narrow_f16" if narrow else "f16"),
+        _preparing(normed, routed, "narrow_f16" if narrow else "f16", rotation),
         "prepare_f16.cuh",
         function,
         threads=512,
-        registers=48 if normed or routed else 32,
+        registers=48 if normed or routed or rotation > 1 else 32,
         sizes=(window_panel(narrow=narrow),),
     )
 
 
-def prepare_int8(group: int, *, normed: bool = False, routed: bool = False) -> Kernel:
+def prepare_panels(rounding: Rounding, *, normed: bool = False, routed: bool = False) -> Kernel:
+    kind = f"Rounding<{str(rounding.floats).lower()}, {rounding.group}, {rounding.rotation}>"
     if normed:
-        function = f"prepare_normed_int8<{group}, {_places_type(routed)}>"
+        function = f"prepare_normed_panels<{kind}, {_places_type(routed)}>"
     else:
-        function = f"{_preparing(normed, routed, 'int8')}<{group}>"
+        function = f"{_preparing(normed, routed, 'panels')}<{kind}>"
     threads, registers = (512, 64) if normed or routed else (256, 32)
-    name, sizes = _preparing(normed, routed, f"int8_g{group}"), (PREPARED_PANEL,)
-    return Kernel(name, "prepare_int8.cuh", function, threads=threads, registers=registers, sizes=sizes)
+    name = _preparing(normed, routed, "halves" if rounding.floats else f"int8_g{rounding.group}", rounding.rotation)
+    sizes = (prepared_panel(rounding),)
+    return Kernel(name, "prepare_panels.cuh", function, threads=threads, registers=registers, sizes=sizes)
 
 
-def _preparing(normed: bool, routed: bool, result: str) -> str:
-    return f"prepare_{'normed_' * normed}{'routed_' * routed}{result}"
+def _preparing(normed: bool, routed: bool, result: str, rotation: int = 1) -> str:
+    return f"prepare_{'normed_' * normed}{'routed_' * routed}{f'rotated{rotation}_' * (rotation > 1)}{result}"
 
 
 def _places_type(routed: bool) -> str:
@@ -158,7 +176,7 @@ def mmvq(
     return Kernel(
         f"{name}_tokens{tokens}_strips{strips}_{'bulk' if bulk else 'lane'}{depth}_regs{registers}",
         f"{name}.cuh",
-        f"{name}<Decoder, {_columns_type(tokens, strips)}, {_ring_type(strips, depth, bulk)}>",
+        f"{name}<Decoder, {_columns_type(spec, tokens, strips)}, {_ring_type(strips, depth, bulk)}>",
         spec,
         threads=1024,
         registers=registers,

@@ -11,10 +11,13 @@ PROMPT_WARPS = 4
 
 MULTIPLY_DENSE = Kernel("dense", "dense.cuh", "dense", argument=DENSE, registers=128, sizes=(DENSE_SUMS,))
 LOOK_UP_DENSE = Kernel("look_up_dense", "dense.cuh", "look_up_dense", argument=DENSE)
-SPLIT_TOKEN = Kernel("split_token", "split_token.cuh", "split_token", threads=512, registers=64)
 ADD_RESULT = Kernel("add_result", "add_result.cuh", "add_result", threads=512, registers=64)
 CHOOSE = Kernel("choose", "choose.cuh", "choose", argument=CHOICE)
 DRAW = Kernel("draw", "draw.cuh", "draw", argument=CHOICE, threads=1024, sizes=(DRAW_MEMORY,))
+
+
+def split_token(rotation: int) -> Kernel:
+    return Kernel("split_token", "split_token.cuh", f"split_token<{rotation}>", threads=512, registers=64)
 
 
 def padded_size(size: int) -> int:

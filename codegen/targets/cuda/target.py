@@ -1,7 +1,7 @@
 """The record of the CUDA target."""
 
 from qgen.codegen.language.spec import Spec
-from qgen.codegen.lowering import strategies
+from qgen.codegen.lowering import floats, strategies
 from qgen.codegen.structs import Address
 from qgen.codegen.targets.target import Target, Words
 
@@ -24,6 +24,7 @@ CUDA = Target(
         strategies.computed,
         strategies.byte_table,
     ),
+    float_strategies=(floats.small_floats, floats.half_table, floats.exact_floats),
     table_room=_table_room,
     sign_order=tuple(range(8)),
     words=Words(

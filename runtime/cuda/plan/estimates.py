@@ -16,7 +16,8 @@ from qgen.runtime.cuda.gpus import Gpu
 from qgen.runtime.problem import Problem
 
 _DEVIATIONS = np.array([-1.6, -0.9, -0.4, 0, 0.4, 0.9, 1.6])  # a sample of a normal distribution
-_DECODING = {"even_steps": 0.0, "computed": 6}  # a strategy's extra work, where that of a table is 1
+# A strategy's extra work, where that of a table is 1. Those for floats take the figures of their nearest kin.
+_DECODING = {"even_steps": 0.0, "small_floats": 0, "computed": 6, "exact_floats": 6}
 _MEMORY_RATE, _MULTIPROCESSOR_RATE, _PARTIALS_RATE = 4.3e6, 1.1e5, 2.5e6  # bytes a microsecond
 # A cluster lies within one group of about 16 multiprocessors, so most sizes leave some unused. By size, from 0 on:
 _USED_BY_CLUSTERS = np.array([132, 132, 132, 117, 120, 110, 102, 105, 120]) / 132

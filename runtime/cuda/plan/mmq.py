@@ -11,6 +11,7 @@ from qgen.runtime.cuda.plan.facts import with_facts
 from qgen.runtime.cuda.plan.launches import Launch
 from qgen.runtime.cuda.plan.resources import (
     formats_of,
+    has_floats,
     idle_to_be_alone,
     largest,
     members_of,
@@ -62,6 +63,8 @@ class PortableMmq(Mmq):
     strips: int  # of a warp
 
     def plan(self, gpu: Gpu, problem: Problem) -> Plan | None:
+        if self.int8 and has_floats(problem):
+            return None
         strips, registers = self.warps * self.strips, registers_for(self.warps * self.resident)
         stage_bytes = largest(problem, partial(kernels.token_stage, int8=self.int8, tokens=self.tokens))
         ring_bytes = self.warps * largest(problem, partial(kernels.ring, strips=self.strips, depth=1))

@@ -91,7 +91,8 @@ class Mmvq:
         kernel = kernels.segmented([kernels.mmvq(spec, **settings, mixes=mixes) for spec in formats_of(problem)])
         launch = Launch(kernel, tiles * sum(shares), 32 * splits * teams, shared, idle)
         numbers = {"splits": splits, "expert_splits": splits // inputs, "teams": teams, "late": self.late}
-        plan = Plan(problem, (launch,), int8=True, members=members_of(problem, self.tokens, shares, **numbers))
+        int8 = not all(spec.codebook.is_float for spec in formats_of(problem))
+        plan = Plan(problem, (launch,), int8, members=members_of(problem, self.tokens, shares, **numbers))
         is_complete = mixes or (is_fused and "mix" not in problem.operands)
         return with_facts(plan if is_complete else surrounded(gpu, plan, prepares=not is_fused))
 

@@ -6,11 +6,19 @@ from qgen.codegen.format import Format
 from qgen.codegen.targets.cuda.kernels import Size
 from qgen.codegen.targets.cuda.target import CUDA
 from qgen.runtime.cuda.gpus import REGISTERS, Gpu
-from qgen.runtime.problem import Problem, round_up
+from qgen.runtime.problem import Plan, Problem, round_up
 
 
 def formats_of(problem: Problem) -> list[Format]:
     return [segment.format for segment in problem.segments]
+
+
+def has_floats(problem: Problem) -> bool:
+    return any(spec.codebook.is_float for spec in formats_of(problem))
+
+
+def is_mmvq(plan: Plan) -> bool:
+    return "teams" in plan.members[0]
 
 
 def largest(problem: Problem, size: Callable[[Format], Size]) -> int:

@@ -1,18 +1,24 @@
 """The kernels that come before and after a product's own, and the scratch memory that they share with it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from qgen.codegen.lowering.decoder import Decoder
 from qgen.codegen.lowering.tile import TILE_COLUMNS, TILE_ROWS
 from qgen.codegen.targets.cuda import kernels
+from qgen.codegen.targets.cuda.kernels import Rounding
 from qgen.codegen.targets.cuda.target import CUDA
 from qgen.runtime.cuda.gpus import Gpu
 from qgen.runtime.cuda.plan.launches import Launch
+from qgen.runtime.cuda.plan.resources import is_mmvq
 from qgen.runtime.problem import Plan, Problem, ScratchLayout, divide_up, round_up
 
 _MOST_COUNTED_IDS = 1 << 20  # by all preparing thread blocks together; a kernel of its own routes more in less time
 _IDS_A_THREAD = 4
 _LARGEST_FAN_OUT = 64
 _BUSY_WARPS = 32  # of a multiprocessor
+
+_Preparing = tuple[Launch, dict[str, int]]  # with the members that its segments need
 
 
 def surrounded(gpu: Gpu, plan: Plan, *, prepares: bool = True, has_partials: bool = False) -> Plan:
@@ -26,19 +32,16 @@ def surrounded(gpu: Gpu, plan: Plan, *, prepares: bool = True, has_partials: boo
     places = first["token_tiles"] * first["tile_tokens"]
     if not prepares:
         scratch.take(1)  # a place of 0 would mean that there is none
-    elif plan.int8:
-        groups = _groups(problem, is_half_deep=bool(first.get("is_half_deep")))
-        for group in dict.fromkeys(groups):
-            before.append(_prepare_int8(problem, group)._replace(segment=groups.index(group)))
-            at = scratch.take(divide_up(places, 8) * problem.panels * kernels.PREPARED_PANEL.bytes)
-            for own in (own for own, own_group in zip(members, groups, strict=True) if own_group == group):
-                own["scratch"] = at
     else:
-        preparing, first["window"] = _prepare_f16(gpu, problem, first["splits"])
-        before.append(preparing)
-        scratch.take(2 * places * problem.panels * TILE_COLUMNS)
-        token_scales_at = scratch.take(8 * places * first["splits"])
-        members = [own | {"token_scales_at": token_scales_at, "window": first["window"]} for own in members]
+        rotations = [segment.format.rotation for segment in problem.segments]
+        kinds: Sequence[Rounding | int] = _roundings(problem, first) if plan.int8 or is_mmvq(plan) else rotations
+        for kind in dict.fromkeys(kinds):
+            if isinstance(kind, Rounding):
+                preparing, numbers = _prepare_panels(problem, kind, places, scratch)
+            else:
+                preparing, numbers = _prepare_f16(gpu, problem, kind, places, first["splits"], scratch)
+            before.append(preparing._replace(segment=kinds.index(kind)))
+            members = [own | numbers if own_kind == kind else own for own, own_kind in zip(members, kinds, strict=True)]
     for index, (segment, own) in enumerate(zip(problem.segments, members, strict=True) if has_partials else ()):
         sums = problem.tokens * segment.strips * TILE_ROWS
         after.append(_in_fours(gpu, kernels.ADD_SPLITS, sums)._replace(segment=index))
@@ -66,42 +69,51 @@ def _in_fours(gpu: Gpu, kernel: kernels.Kernel, results: int) -> Launch:
     return Launch(kernel, divide_up(results, 4 * threads), threads)
 
 
-def _groups(problem: Problem, is_half_deep: bool) -> list[int]:
-    """The size of the groups that each segment's tokens are prepared for.
+def _roundings(problem: Problem, members: Mapping[str, int]) -> list[Rounding]:
+    """How each segment's tokens are prepared.
 
-    As a rule that changes only their sums, which only an offset reads, and so most segments can share their tokens.
+    As a rule the size of int8's groups changes only their sums, which only an offset reads, and so most segments can
+    share their tokens.
     """
     decoders = [CUDA.lower(segment.format) for segment in problem.segments]
     usual = next((decoder.group for decoder in decoders if decoder.offset), decoders[0].group)
-    return [decoder.group if decoder.offset or is_half_deep else usual for decoder in decoders]
+
+    def rounding(decoder: Decoder) -> Rounding:
+        group = decoder.group if decoder.offset or members.get("is_half_deep") else usual
+        floats = decoder.spec.codebook.is_float
+        return Rounding(32 if floats else group, floats, decoder.spec.rotation)
+
+    return [*map(rounding, decoders)]
 
 
 def _fan_out(problem: Problem) -> int:
     return problem.sharing if problem.sharing <= _LARGEST_FAN_OUT else 1
 
 
-def _prepare_int8(problem: Problem, group: int) -> Launch:
-    kernel = kernels.prepare_int8(group, normed="norm" in problem.operands, routed=bool(problem.experts))
+def _prepare_panels(problem: Problem, rounding: Rounding, places: int, scratch: ScratchLayout) -> _Preparing:
+    kernel = kernels.prepare_panels(rounding, normed="norm" in problem.operands, routed=bool(problem.experts))
+    numbers = {"scratch": scratch.take(divide_up(places, 8) * problem.panels * kernels.prepared_panel(rounding).bytes)}
     if "norm" in problem.operands or problem.experts:
-        return norm_launch(kernel, problem.tokens // _fan_out(problem), problem.columns)
-    return Launch(kernel, grid=divide_up(problem.tokens, 8) * problem.panels)
+        return norm_launch(kernel, problem.tokens // _fan_out(problem), problem.columns), numbers
+    return Launch(kernel, grid=divide_up(problem.tokens, 8) * problem.panels), numbers
 
 
-def _prepare_f16(gpu: Gpu, problem: Problem, splits: int) -> tuple[Launch, int]:
-    """Returns the panels of its window too.
-
-    Thread blocks are large, since multiprocessors that the last kernel left idle take as many as will fit.
-    """
+def _prepare_f16(
+    gpu: Gpu, problem: Problem, rotation: int, places: int, splits: int, scratch: ScratchLayout
+) -> _Preparing:
+    """Thread blocks are large, since multiprocessors that the last kernel left idle take as many as will fit."""
     inputs, each, normed = problem.tokens // _fan_out(problem), 2, "norm" in problem.operands
-    narrow = not normed and dict(problem.dtypes).get("x", "float32") != "float32"
-    kernel = kernels.prepare_f16(normed=normed, routed=bool(problem.experts), narrow=narrow)
+    narrow = not normed and rotation == 1 and dict(problem.dtypes).get("x", "float32") != "float32"
+    kernel = kernels.prepare_f16(normed=normed, routed=bool(problem.experts), narrow=narrow, rotation=rotation)
     panel_bytes = kernels.window_panel(narrow=narrow).bytes
     window = min(divide_up(problem.panels, splits), gpu.shared_bytes // 2 // panel_bytes)
     if not problem.invariant:  # the number of warps decides the order in which a norm adds its squares
         waves = inputs * problem.panels / (_BUSY_WARPS * gpu.multiprocessors)
         each = 1 if waves <= 1 else 2 if waves <= 4 else 4  # panels of a warp, whose start costs more than a panel
     threads = min(kernel.threads, 32 * divide_up(window, each))
-    return Launch(kernel, inputs * splits, threads, shared_bytes=panel_bytes * window + 8 * 32), window
+    at = scratch.take(2 * places * problem.panels * TILE_COLUMNS)
+    numbers = {"scratch": at, "token_scales_at": scratch.take(8 * places * splits) - at, "window": window}
+    return Launch(kernel, inputs * splits, threads, shared_bytes=panel_bytes * window + 8 * 32), numbers
 
 
 def _routed(gpu: Gpu, problem: Problem, preparing: Launch) -> list[Launch]:

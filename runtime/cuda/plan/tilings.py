@@ -12,6 +12,7 @@ from qgen.codegen.targets.cuda.kernels import WGMMA_TOKENS
 from qgen.runtime.cuda.gpus import LARGEST_CLUSTER, Gpu
 from qgen.runtime.cuda.plan.estimates import Estimates, Tilings
 from qgen.runtime.cuda.plan.mmq import PORTABLE_TOKENS, F16Mmq, HopperMmq, Int8Mmq
+from qgen.runtime.cuda.plan.resources import has_floats
 from qgen.runtime.problem import Problem, divide_up
 
 _PARTS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
@@ -35,7 +36,8 @@ def ranked_mmq(gpu: Gpu, problem: Problem) -> Iterator[HopperMmq | F16Mmq | Int8
 
 
 def _ranked_portable(gpu: Gpu, problem: Problem) -> Iterator[F16Mmq | Int8Mmq]:
-    kind, tilings = F16Mmq if gpu.has_fast_f16 else Int8Mmq, _portable_tilings(gpu.has_fast_f16)
+    is_f16 = gpu.has_fast_f16 or has_floats(problem)
+    kind, tilings = F16Mmq if is_f16 else Int8Mmq, _portable_tilings(is_f16)
     times = Estimates(gpu, problem, tilings).portable(int8=kind.int8)
     for tokens, warps, strips, _, _, parts, *_ in _in_order(tilings, times, _is_allowed(gpu, problem, tilings)):
         yield kind(tokens=tokens, warps=warps, strips=strips, splits=parts)

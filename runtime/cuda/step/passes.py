@@ -234,7 +234,7 @@ class Step(Pass):
             yield self._product([model.output], x=x, norm=norm, y=y)
             return
         split = self._array("split", "float32", 2, model.width).viewed(2 * self.tokens, model.width)
-        yield self._by_token(step_kernels.SPLIT_TOKEN, x, norm, split)
+        yield self._by_token(step_kernels.split_token(model.output.format.rotation), x, norm, split)
         yield self._product([model.output], x=split, y=y)
 
     def _attention(self, arguments: Any) -> Sequence[Launch]:

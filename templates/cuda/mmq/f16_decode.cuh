@@ -1,11 +1,14 @@
-// Turns a tile into f16 fragments: each weight times its row's gain times SUBNORMAL_UNIT.
+// Turns a tile into f16 fragments: each weight times its row's gain, and with int8 levels times SUBNORMAL_UNIT.
 // A byte under a zero byte is an f16 subnormal, so one fused multiply-add gives two weights.
 #pragma once
+#include "float_decode.cuh"
 #include "row_gains.cuh"
 
 namespace qgen {
 
-template <class F> class HalfDecoder {
+template <class F, bool = F::FLOATS> class HalfDecoder : public FloatDecoder<F> {};
+
+template <class F> class HalfDecoder<F, false> {
     using S = Slots<F::GROUP>;
     static constexpr uint32_t ONES = 0x3c003c00, MINUS_128_UNITS = 0x80808080;
 

@@ -5,7 +5,9 @@
 namespace qgen {
 
 // What a row's sums are multiplied by, from its factor and its gain.
-QGEN_DEVICE float undoing(float2 row_scale) { return row_scale.x * (inverse_of_power(row_scale.y) / SUBNORMAL_UNIT); }
+template <class F> QGEN_DEVICE float undoing(float2 row_scale) {
+    return row_scale.x * (inverse_of_power(row_scale.y) / (F::FLOATS ? 1 : SUBNORMAL_UNIT));
+}
 
 template <class Output> class ScaledOutput {
   public:

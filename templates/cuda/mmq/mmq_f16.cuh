@@ -40,10 +40,8 @@ template <class F, int TOKENS, int WARPS, int STRIPS_> class F16Sums {
             QGEN_UNROLL for (int tile = 0; tile < TILES; tile++) {
                 const uint4 x = load_matrices<false>(stage + (group / 2 * TOKENS + 8 * tile + line) * 128 + 16 * chunk);
                 QGEN_UNROLL for (int i = 0; i < 2 * STRIPS; i++) {
-                    const uint32_t (&rows)[4] = a[i % STRIPS][i / STRIPS];
                     float4 &sum = sums[i % STRIPS][tile];
-                    sum = mma_f16(sum, {rows[0], rows[1], rows[2], rows[3]},
-                                  i / STRIPS ? uint2{x.z, x.w} : uint2{x.x, x.y});
+                    sum = multiply_halves(sum, a[i % STRIPS][i / STRIPS], x, i / STRIPS);
                 }
             }
         }
@@ -54,7 +52,7 @@ template <class F, int TOKENS, int WARPS, int STRIPS_> class F16Sums {
         QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
             const float2 *scales =
                 row_scales(p, output.tokens.expert, smaller(output.first_strip + first + strip, p.all_strips() - 1));
-            undoings[strip] = {undoing(scales[0]), undoing(scales[8])};
+            undoings[strip] = {undoing<F>(scales[0]), undoing<F>(scales[8])};
         }
         const ScaledOutput<Output> scaled(staged, token_scale(p, output.own_place(), output.split));
         QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++)

@@ -84,7 +84,7 @@ template <class F, int TOKENS, int WARPS, int TEAMS, int STAGE_COLUMNS> class Ho
             const ScaledOutput<Output> scaled(staged, own_scale);
             Output::stage_teams([&](int token, bool adds) {
                 const float *c = sums + token / 2;
-                scaled.stage(warp, token, {c[0], c[1], c[2], c[3]}, {undoing(row0), undoing(row8)}, adds);
+                scaled.stage(warp, token, {c[0], c[1], c[2], c[3]}, {undoing<F>(row0), undoing<F>(row8)}, adds);
             });
             Output::stage_token(staged, own_token);
             output.write(p, staged);

@@ -1,66 +1,40 @@
-// MMVQ's inner step for one or two tokens, which the thread block quantizes itself, into shared memory. The columns of
-// the mma stand for the scale groups of one token, so a lane ends up with the dot products of its own slots, and scales
-// are applied once a tile.
+// MMVQ's inner step for one or two tokens, which the thread block rounds itself. The columns of the mma stand for the
+// scale groups of one token, so a lane ends up with the dot products of its own slots, and scales are applied once a
+// tile.
 #pragma once
-#include "int8.cuh"
-#include "norm.cuh"
-#include "token_tiles.cuh"
+#include "own_tokens.cuh"
 
 namespace qgen {
 
-template <class F, int TOKENS_, int STRIPS_> class GroupColumns {
+template <class F> struct alignas(16) Int8Panel {
     using S = Slots<F::GROUP>;
-    static constexpr int CHAIN_LENGTH = 8 / S::PARTS;  // the 32-groups whose scales fill 8 columns
+    uint2 levels[32];
+    float slots[1 + F::HAS_OFFSET][4][S::COUNT];  // [scales, then sums][owner][slot]
+    float squares;
 
-    // One panel of one token.
-    struct alignas(16) Panel {
-        uint2 levels[32];
-        float slots[1 + F::HAS_OFFSET][4][S::COUNT];  // [scales, then sums][owner][slot]
-        float squares;                                // for a norm
-    };
+    QGEN_DEVICE void store(const Quantized &q) {
+        const int owner = S::owner_of(quad_index(), S::own_part()), slot = S::slot_of(quad_index());
+        const float sum = F::HAS_OFFSET ? group_sum<F::GROUP>(q) : 0;
+        levels[lane_index()] = q.levels;
+        if (place_in_quad() % (F::GROUP / 8)) return;
+        slots[0][owner][slot] = q.scale;
+        if constexpr (F::HAS_OFFSET) slots[1][owner][slot] = sum;
+    }
+};
+
+template <class F, int TOKENS_, int STRIPS_> class GroupColumns : public OwnTokens<F, Int8Panel<F>, TOKENS_, STRIPS_> {
+    using S = Slots<F::GROUP>;
+    using Panel = Int8Panel<F>;
+    static constexpr int CHAIN_LENGTH = 8 / S::PARTS;  // the 32-groups whose scales fill 8 columns
 
   public:
     static constexpr int TOKENS = TOKENS_, STRIPS = STRIPS_, COLUMN_TILES = 1;
-    static constexpr int SHARED_BYTES_A_BLOCK = TOKENS * sizeof(Panel);  // for each panel of a token's columns
-
-    QGEN_DEVICE GroupColumns(const Product &p, const TokenTile &tile, uint8_t *shared)
-        : x(reinterpret_cast<Panel *>(shared)) {
-        QGEN_UNROLL for (int token = 0; token < TOKENS; token++) inputs[token] = input_of(p, tile.first + token);
-        QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
-            if (const int64_t at = 128 * thread_in_grid(); at < p.columns * type_bytes(p.type))
-                prefetch_to_l2(inputs[token] + at);
-        prefetch_gains(p);
-    }
-
-    // Quantizes the tokens.
-    QGEN_DEVICE void start(const Product &p, int) {
-        if (p.norm)
-            quantize_normed(p);
-        else
-            quantize_panels(p, {warp_index(), p.panels()}, warp_count());
-        sync_threads();
-    }
-
-    // Takes every `step`th of the panels. Many loads are in flight at once, so that their latency is paid once.
-    QGEN_DEVICE void quantize_panels(const Product &p, Range panels, int step) {
-        constexpr int IN_FLIGHT = (4 * STRIPS + TOKENS - 1) / TOKENS;
-        QGEN_ROLLED for (int first = panels.begin; first < panels.end; first += IN_FLIGHT * step) {
-            EightValues raw[IN_FLIGHT][TOKENS];
-            QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++)
-                QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
-                    raw[i][token].load(p, inputs[token], TILE_COLUMNS * (first + i * step) + 8 * lane_index());
-            QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-                if (first + i * step >= panels.end) break;
-                QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
-                    store(x[(first + i * step) * TOKENS + token], quantize(p.type, raw[i][token]));
-            }
-        }
-    }
+    using OwnTokens<F, Panel, TOKENS, STRIPS>::OwnTokens;
 
     QGEN_DEVICE void clear() { results = {}; }
 
     QGEN_DEVICE void multiply(const typename F::Tile (&w)[STRIPS], const uint32_t *table, int panel, int) {
-        const Panel *tokens = x + panel * TOKENS;
+        const Panel *tokens = this->tokens_of(panel);
         int4 dots[STRIPS][TOKENS][S::PARTS];
         uint2 levels[TOKENS], columns[TOKENS];
         QGEN_UNROLL for (int group = 0; group < 8; group++) {
@@ -98,28 +72,6 @@ template <class F, int TOKENS_, int STRIPS_> class GroupColumns {
     QGEN_DEVICE float4 offsets(int strip, int) const { return results.offsets[strip]; }
 
   private:
-    QGEN_DEVICE void quantize_normed(const Product &p) {
-        const auto squares_of = [&](int token) {
-            return [=](int panel) -> float & { return x[panel * TOKENS + token].squares; };
-        };
-        NormedToken<1> tokens[TOKENS];
-        QGEN_UNROLL for (int token = 0; token < TOKENS; token++) tokens[token].load(p, inputs[token]);
-        QGEN_UNROLL for (int token = 0; token < TOKENS; token++) tokens[token].measure(p, squares_of(token));
-        sync_threads();
-        QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
-            tokens[token].apply(p, squares_of(token),
-                                [&](int panel, const float (&v)[8]) { store(x[panel * TOKENS + token], quantize(v)); });
-    }
-
-    QGEN_STATIC void store(Panel &to, const Quantized &q) {
-        const int owner = S::owner_of(quad_index(), S::own_part()), slot = S::slot_of(quad_index());
-        const float sum = F::HAS_OFFSET ? group_sum<F::GROUP>(q) : 0;
-        to.levels[lane_index()] = q.levels;
-        if (place_in_quad() % (F::GROUP / 8)) return;
-        to.slots[0][owner][slot] = q.scale;
-        if constexpr (F::HAS_OFFSET) to.slots[1][owner][slot] = sum;
-    }
-
     QGEN_DEVICE void apply_scales(const typename F::Tile (&w)[STRIPS], const Panel *tokens,
                                   const int4 (&dots)[STRIPS][TOKENS][S::PARTS]) {
         QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
@@ -139,8 +91,6 @@ template <class F, int TOKENS_, int STRIPS_> class GroupColumns {
         }
     }
 
-    const uint8_t *inputs[TOKENS];
-    Panel *x;  // [panel][token]
     struct {
         float sums[STRIPS][TOKENS][2];
         float4 offsets[STRIPS];

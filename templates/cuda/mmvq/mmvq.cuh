@@ -1,4 +1,4 @@
-// MMVQ: up to 16 tokens on int8 tensor cores.
+// MMVQ: up to 16 tokens on int8 tensor cores, or on f16 ones for float levels.
 //
 // A thread block owns a few strips. K is cut into splits, by the matrix's shape alone; a team has one warp for each
 // split, and the thread block's teams share out its strips. Splits are added in order, so no other choice can change a
@@ -10,6 +10,7 @@
 #include "epilogue.cuh"
 #include "folded_columns.cuh"
 #include "group_columns.cuh"
+#include "half_columns.cuh"
 #include "ring.cuh"
 #include "token_columns.cuh"
 
@@ -20,7 +21,7 @@ template <class F, class Columns>
 QGEN_DEVICE void store_split(const Columns &columns, int strip, float2 row_factors, float *to, bool wanted) {
     QGEN_UNROLL for (int tile = 0; tile < Columns::COLUMN_TILES; tile++) {
         float4 c = columns.products(strip, tile) * (1.f / F::MULTIPLIER);
-        if constexpr (F::HAS_OFFSET) c = c + columns.offsets(strip, tile);
+        if constexpr (F::HAS_OFFSET && !F::FLOATS) c = c + columns.offsets(strip, tile);
         const int token = 8 * tile + 2 * place_in_quad();
         float *rows = to + TILE_ROWS * token + quad_index();
         if (wanted && token < Columns::TOKENS) rows[0] = c.x * row_factors.x, rows[8] = c.z * row_factors.y;
@@ -51,8 +52,11 @@ QGEN_DEVICE void multiply_strips(const Product &p, const MmvqWork &work, Range p
     const Range strips = work.strips;
     QGEN_ROLLED for (int first = strips.begin; first < strips.end; first += STRIPS) {
         float2 factors[STRIPS];
-        QGEN_UNROLL for (int i = 0; i < STRIPS; i++)
-            factors[i] = row_factors<F>(p, expert, smaller(first + i, strips.end - 1));
+        QGEN_UNROLL for (int i = 0; i < STRIPS; i++) {
+            const int strip = smaller(first + i, strips.end - 1);
+            factors[i] = row_factors<F>(p, expert, strip);
+            if constexpr (F::FLOATS) columns.take_gains(i, row_scales(p, expert, strip));
+        }
         columns.clear();
         QGEN_ROLLED for (int panel = panels.begin; panel < panels.end; panel++) {
             typename F::Tile tiles[STRIPS];
@@ -123,6 +127,12 @@ QGEN_DEVICE void prefetch_unsorted(const Product &p, int token, bool is_first_sh
     if (at < bytes) prefetch_to_l1(input_of(p, token) + at);
 }
 
+// Float levels cannot be decoded until their rows' gains are there.
+template <class F> QGEN_DEVICE void prefetch_row_gains(const Product &p, int expert, Range strips) {
+    if (const int strip = strips.begin + place_in_quad(); F::FLOATS && strip < strips.end)
+        prefetch_to_l1(row_scales(p, expert, strip) + quad_index());
+}
+
 // `place` is this thread block's among those of the product.
 template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Product &p, uint32_t place = blockIdx.x) {
     constexpr int TOKENS = Columns::TOKENS;
@@ -142,6 +152,7 @@ template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Produc
     if (!p.late && p.ids) let_next_kernel_start();  // the next kernel can rely on the ids from its start
     Columns columns(p, tile, quantized);
     Ring ring(rings + warp_index() * Ring::BYTES, p, tile.expert, work.strips, panels);
+    prefetch_row_gains<F>(p, tile.expert, work.strips);
     const uint32_t *table = table_copy.finish(shared_memory());
     if (F::SHARED_TABLE_BYTES) sync_threads();
     wait_for_inputs();

@@ -41,7 +41,11 @@ def test_the_other_kernels_compile_for_each_family(arch):
     others = [kernel for kernel in (vars(kernels) | vars(step_kernels)).values() if isinstance(kernel, kernels.Kernel)]
     folded = kernels.mmvq(fmt, tokens=4, strips=1, bulk=False, depth=2, registers=112)
     settings = {"tokens": 1, "strips": 1, "bulk": False, "depth": 2, "registers": 64}
-    others += [kernels.prepare_int8(16, normed=True, routed=True), kernels.mmvq(fmt, **settings, mixes=True)]
+    others += [
+        kernels.prepare_panels(kernels.Rounding(16), normed=True, routed=True),
+        kernels.mmvq(fmt, **settings, mixes=True),
+        step_kernels.split_token(64),
+    ]
     if arch in ("sm_75", "sm_90a", "sm_120"):  # the oldest, the one with clusters, and the newest
         others += [kernels.segmented([kernels.mmvq(own, **settings) for own in unlike_formats.args[1][:2]])]
         others += [step_kernels.attend_step(96, rows=3, warps=4), step_kernels.finish_heads(96)]

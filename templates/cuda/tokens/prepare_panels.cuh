@@ -1,8 +1,8 @@
-// Quantizes tokens for the int8 kernels. A warp takes one panel of one token at a time.
+// Rounds tokens for MMVQ and for the int8 MMQ. A warp takes one panel of one token at a time. R is a Rounding.
 #pragma once
-#include "int8.cuh"
 #include "norm.cuh"
 #include "places.cuh"
+#include "rounding.cuh"
 
 namespace qgen {
 
@@ -22,8 +22,18 @@ QGEN_DEVICE void store_prepared(const Product &p, const Places &places, int pane
     });
 }
 
+template <int, class Places>
+QGEN_DEVICE void store_prepared(const Product &p, const Places &places, int panel, const Halves &x) {
+    places.each(p, [&](const Place &own) {
+        const uint32_t place = own.index;
+        PreparedHalves &to = p.in_scratch<PreparedHalves>(0)[int64_t(place / 8) * p.panels() + panel];
+        to.pairs[quad_index()][4 * (place % 8) + place_in_quad()] = x.pairs;
+        if (lane_index() == 0) to.scales[place % 8] = x.scale;
+    });
+}
+
 // A thread block takes one panel of 8 tokens.
-template <int GROUP> QGEN_DEVICE void prepare_int8(const Product &p) {
+template <class R> QGEN_DEVICE void prepare_panels(const Product &p) {
     let_next_kernel_start();
     const int panel = blockIdx.x % p.panels(), token = blockIdx.x / p.panels() * 8 + warp_index();
     const int first_column = TILE_COLUMNS * panel + 8 * lane_index();
@@ -34,11 +44,11 @@ template <int GROUP> QGEN_DEVICE void prepare_int8(const Product &p) {
 
     EightValues raw;
     raw.load(p, input, first_column);
-    store_prepared<GROUP>(p, OwnPlace(p, token, nullptr), panel, quantize(p.type, raw));
+    store_prepared<R::GROUP>(p, OwnPlace(p, token, nullptr), panel, R::rounded(p.type, raw));
 }
 
 // With experts, a thread block takes an input. Shared memory: that of its places.
-template <int GROUP> QGEN_DEVICE void prepare_routed_int8(const Product &p) {
+template <class R> QGEN_DEVICE void prepare_routed_panels(const Product &p) {
     let_next_kernel_start();
     const RoutedPlaces places(p, blockIdx.x, shared_memory());
     const uint8_t *input = input_of(p, places.first_token);
@@ -48,14 +58,14 @@ template <int GROUP> QGEN_DEVICE void prepare_routed_int8(const Product &p) {
     raw.load(p, input, 8 * threadIdx.x);
     places.find(p);
     QGEN_ROLLED for (int panel = warp_index(); panel < p.panels(); panel += warp_count()) {
-        const Quantized q = quantize(p.type, raw);
+        const auto rounded = R::rounded(p.type, raw);
         raw.load(p, input, TILE_COLUMNS * (panel + warp_count()) + 8 * lane_index());
-        store_prepared<GROUP>(p, places, panel, q);
+        store_prepared<R::GROUP>(p, places, panel, rounded);
     }
 }
 
 // So it does with a norm. Shared memory: a float for each panel, then from a multiple of 16 bytes, that of its places.
-template <int GROUP, class Places> QGEN_DEVICE void prepare_normed_int8(const Product &p) {
+template <class R, class Places> QGEN_DEVICE void prepare_normed_panels(const Product &p) {
     const auto squares = [](int panel) -> float & { return reinterpret_cast<float *>(shared_memory())[panel]; };
     let_next_kernel_start();
     const Places places(p, blockIdx.x, shared_memory() + sizeof(float4) * divide_up(p.panels(), 4));
@@ -68,7 +78,7 @@ template <int GROUP, class Places> QGEN_DEVICE void prepare_normed_int8(const Pr
     token.measure(p, squares);
     sync_threads();
     token.apply(p, squares,
-                [&](int panel, const float (&v)[8]) { store_prepared<GROUP>(p, places, panel, quantize(v)); });
+                [&](int panel, float (&v)[8]) { store_prepared<R::GROUP>(p, places, panel, R::rounded(v)); });
 }
 
 }  // namespace qgen
