@@ -18,6 +18,7 @@ from qgen.codegen.lowering.codes import (
     copied_table,
     in_words,
     numbers_of,
+    plain_table,
     table_variants,
     word_entries,
 )
@@ -88,6 +89,14 @@ def half_table(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
         return None
     entries, width, unit = found
     return of_half_table(spec, tile, copied_table(spec, tile, entries, room, width), unit)
+
+
+def half_words(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
+    """The same, for a target that counts entries, and makes the table's copies itself."""
+    if not (found := half_entries(spec, room)):
+        return None
+    entries, width, unit = found
+    return of_half_table(spec, tile, plain_table(spec, tile, entries, room, width, stride=1), unit)
 
 
 def exact_floats(spec: Spec, tile: TileBuilder, room: int) -> Strategy:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from qgen.codegen import arguments
 from qgen.codegen.language.spec import Spec
+from qgen.codegen.lowering.tile import TILE_COLUMNS
 from qgen.codegen.structs import UINT32, Address, Member, Struct, members
 
 MOST_THREADS = 512  # of a workgroup
-RECORD_BYTES = 352  # one panel of one token, rounded to int8
 DISPATCH = Struct(
     "Dispatch",
     "The push constants.",
@@ -29,6 +29,26 @@ class MatrixShape(NamedTuple):
     @property
     def constants(self) -> dict[str, int]:
         return {"matrix_m": self.m, "matrix_n": self.n, "matrix_k": self.k}
+
+
+class TokenForm(NamedTuple):
+    """How a format needs its tokens prepared. The members are the shaders' macros."""
+
+    float_levels: bool
+    hadamard: int  # the size of the rotation, or 0
+
+    @staticmethod
+    def of(spec: Spec) -> "TokenForm":
+        return TokenForm(spec.codebook.is_float, spec.rotation if spec.rotation > 1 else 0)
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {name: value for name, value in self._asdict().items() if value}
+
+    @property
+    def record_bytes(self) -> int:
+        """Of one panel of one token: its rounded values, 8 scales and 16 sums."""
+        return TILE_COLUMNS * (2 if self.float_levels else 1) + 4 * (8 + 16)
 
 
 @dataclass(frozen=True)
@@ -63,12 +83,16 @@ def shader(file: str, threads: int, format: Spec | None = None, **constants: int
 
 TO_TILES, TO_ROWS = (Shader("repack", 256, (("to_tiles", n),), argument=arguments.REPACK) for n in (1, 0))
 READ_ONLY = Shader("read_only", 256, (("pieces", 4),), argument=arguments.SPAN)
-PREPARE_INT8, ADD_SPLITS, MIX = (shader(file, 128) for file in ("prepare_int8", "add_splits", "mix"))
+ADD_SPLITS, MIX = (shader(file, 128) for file in ("add_splits", "mix"))
 ROUTE = shader("route", MOST_THREADS, most_experts=arguments.MAX_EXPERTS)
 
 
-def prepare_f16(word_places: tuple[int, ...]) -> Shader:
-    return shader("prepare_f16", MOST_THREADS, word_places=as_nibbles(word_places))
+def prepare_panels(form: TokenForm) -> Shader:
+    return Shader("prepare_panels", 128, tuple(form.constants.items()))
+
+
+def prepare_f16(form: TokenForm, word_places: tuple[int, ...]) -> Shader:
+    return Shader("prepare_f16", MOST_THREADS, (("word_places", as_nibbles(word_places)), *form.constants.items()))
 
 
 def row_gains(spec: Spec) -> Shader:

@@ -1,12 +1,12 @@
 """A plan's dispatches: a product's own, those before and after them, and the scratch memory that they share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from qgen.codegen.lowering.tile import TILE_COLUMNS, TILE_ROWS
 from qgen.codegen.targets.vulkan import shaders
-from qgen.codegen.targets.vulkan.shaders import Shader
+from qgen.codegen.targets.vulkan.shaders import Shader, TokenForm
 from qgen.runtime.problem import Plan, Problem, ScratchLayout, divide_up
 
 _FEW_TOKENS = 16
@@ -35,9 +35,10 @@ def look_up_plan(problem: Problem) -> Plan:
     return Plan(problem, (dispatch,), int8=False, members=({},))
 
 
-def int8_plan(problem: Problem, parts: Sequence[Part], tile_tokens: int, *, prepares: bool) -> Plan:
-    planner, shader = _Planner(problem, parts, tile_tokens), shaders.PREPARE_INT8
-    planner.scratch.take(planner.places * problem.panels * shaders.RECORD_BYTES if prepares else 1)
+def mmvq_plan(problem: Problem, parts: Sequence[Part], tile_tokens: int, *, prepares: bool) -> Plan:
+    planner = _Planner(problem, parts, tile_tokens)
+    shader = shaders.prepare_panels(planner.form)
+    planner.scratch.take(planner.places * problem.panels * planner.form.record_bytes if prepares else 1)
     planner.route()
     if prepares:
         # With a norm, each of a token's workgroups reads all of it.
@@ -46,7 +47,7 @@ def int8_plan(problem: Problem, parts: Sequence[Part], tile_tokens: int, *, prep
         planner.members[0]["shares"] = shares
         planner.dispatches.append(Dispatch(shader, shares, problem.tokens))
     planner.side_by_side([part.dispatch for part in parts])
-    return planner.finished(int8=True)
+    return planner.finished(int8=not planner.form.float_levels)
 
 
 def f16_plan(problem: Problem, parts: Sequence[Part], tile_tokens: int, word_places: tuple[int, ...]) -> Plan:
@@ -57,17 +58,37 @@ def f16_plan(problem: Problem, parts: Sequence[Part], tile_tokens: int, word_pla
     for segment, own in zip(problem.segments, planner.members, strict=True):
         sums = own["splits"] * planner.places * segment.strips * TILE_ROWS << problem.gated
         own |= {"token_scales_at": token_scales_at, "partials_at": planner.scratch.take(4 * sums)}
-    planner.dispatches.append(Dispatch(shaders.prepare_f16(word_places), 1, problem.tokens))
+    planner.dispatches.append(Dispatch(shaders.prepare_f16(planner.form, word_places), 1, problem.tokens))
     planner.side_by_side([part.dispatch for part in parts])
     grids = [divide_up(segment.rows, 4 * adding.threads) for segment in problem.segments]
     planner.side_by_side([Dispatch(adding, x, problem.tokens) for x in grids])
     return planner.finished(int8=False)
 
 
+def by_token_form(problem: Problem, plan: Callable[[Problem], Plan]) -> Plan:
+    """Segments that need their tokens prepared in different forms get a `plan` for each form, with its own scratch."""
+    places: dict[TokenForm, list[int]] = {}
+    for index, segment in enumerate(problem.segments):
+        places.setdefault(TokenForm.of(segment.format), []).append(index)
+    if len(places) == 1:
+        return plan(problem)
+    scratch, dispatches, members, int8 = ScratchLayout(), list[Dispatch](), dict[int, dict[str, int]](), False
+    for indices in places.values():
+        first, *others = (problem.segments[index] for index in indices)
+        part = plan(problem._replace(format=first.format, rows=first.rows, beside=tuple(others)))
+        start = scratch.take(part.scratch_bytes)
+        members |= {index: {**own, "scratch": start} for index, own in zip(indices, part.members, strict=True)}
+        opening, *rest = (one._replace(segment=indices[one.segment]) for one in part.launches)
+        dispatches += [opening._replace(waits=not dispatches), *rest]
+        int8 |= part.int8
+    return Plan(problem, tuple(dispatches), int8, tuple(members[index] for index in sorted(members)), scratch.size)
+
+
 class _Planner:
     """The prepared tokens must be the first thing in its scratch memory: a later place of 0 means none."""
 
     def __init__(self, problem: Problem, parts: Sequence[Part], tile_tokens: int) -> None:
+        (self.form,) = {TokenForm.of(segment.format) for segment in problem.segments}
         self._problem, self._tiles = problem, problem.token_tiles(tile_tokens)
         self.places, self.scratch, self.dispatches = self._tiles * tile_tokens, ScratchLayout(), list[Dispatch]()
         self.members = [{"tile_tokens": tile_tokens, "token_tiles": self._tiles} | part.members for part in parts]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 from qgen.codegen.format import Format
@@ -9,6 +10,7 @@ from qgen.codegen.lowering.tile import TILE_ROWS
 from qgen.codegen.targets.vulkan.target import VULKAN
 from qgen.runtime.problem import Plan, Problem, divide_up
 from qgen.runtime.vulkan.gpus import Gpu
+from qgen.runtime.vulkan.plan.dispatches import by_token_form
 from qgen.runtime.vulkan.plan.table import tuned_variants
 from qgen.runtime.vulkan.plan.variants import (
     MMVQ_TILES,
@@ -43,11 +45,16 @@ _LARGE_TILE_BYTES = 2800  # beyond them, the registers hold too few tokens in fl
 
 
 def plan_for(gpu: Gpu, problem: Problem) -> Plan:
+    return by_token_form(problem, partial(_tuned_or_by_rule, gpu))
+
+
+def _tuned_or_by_rule(gpu: Gpu, problem: Problem) -> Plan:
     tuned = (variant.plan(gpu, problem) for variant in tuned_variants(gpu, problem) if not problem.invariant)
     return next(filter(None, tuned), None) or plan_by_rule(gpu, problem)
 
 
 def plan_by_rule(gpu: Gpu, problem: Problem) -> Plan:
+    """All its segments must take their tokens in one form."""
     return next(filter(None, (variant.plan(gpu, problem) for variant in _ranked(gpu, problem))))
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from qgen.codegen.format import Format
 from qgen.codegen.lowering.tile import TILE_ROWS
-from qgen.codegen.targets.vulkan.shaders import MOST_THREADS, RECORD_BYTES, as_nibbles, shader
+from qgen.codegen.targets.vulkan.shaders import MOST_THREADS, TokenForm, as_nibbles, shader
 from qgen.codegen.targets.vulkan.target import VULKAN
 from qgen.runtime.problem import Plan, Problem, divide_up
 from qgen.runtime.vulkan.gpus import Gpu
-from qgen.runtime.vulkan.plan.dispatches import Dispatch, Part, f16_plan, int8_plan
+from qgen.runtime.vulkan.plan.dispatches import Dispatch, Part, f16_plan, mmvq_plan
 
 MMVQ_TOKENS = 8
 MMVQ_TILES, MMQ_TILES = (1, 2, 3, 4, 6, 8), (16, 32, 64, 128)
@@ -60,7 +60,7 @@ class Mmvq(Variant):
         if self.rounds and (not self.staged or "norm" in problem.operands or (problem.experts and self.tokens > 1)):
             return None
         parts = [self.part(gpu, own, teams_of(gpu, own), lanes=1, threads=MOST_THREADS) for own in _alone(problem)]
-        return int8_plan(problem, _whole(parts), self.tokens, prepares=not self.rounds) if all(parts) else None
+        return mmvq_plan(problem, _whole(parts), self.tokens, prepares=not self.rounds) if all(parts) else None
 
     def part(self, gpu: Gpu, problem: Problem, teams: Teams, lanes: int, threads: int) -> Part | None:
         token_bytes = self.staged * self.tokens * staged_record_bytes(problem.format)
@@ -103,7 +103,7 @@ class DotMmq(Variant):
     def plan(self, gpu: Gpu, problem: Problem) -> Plan | None:
         staging = Mmvq(self.tokens, staged=self.splits)
         parts = [staging.part(gpu, own, self.teams, self.lanes, self.threads) for own in _alone(problem)]
-        return int8_plan(problem, _whole(parts), self.tokens, prepares=True) if all(parts) else None
+        return mmvq_plan(problem, _whole(parts), self.tokens, prepares=True) if all(parts) else None
 
 
 @dataclass(frozen=True)
@@ -156,7 +156,7 @@ class MatrixMmq(Variant):
 def staged_record_bytes(fmt: Format) -> int:
     """In shared memory, a record has its sums only if the format needs them."""
     decoder = VULKAN.lower(fmt)
-    return RECORD_BYTES - (_SUMS_BYTES if decoder.strategy.is_signed and not decoder.offset else 0)
+    return TokenForm.of(fmt).record_bytes - (_SUMS_BYTES if decoder.strategy.is_signed and not decoder.offset else 0)
 
 
 def table_copies(fmt: Format, room: int) -> tuple[int, int]:

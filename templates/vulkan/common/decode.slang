@@ -5,6 +5,11 @@
 //                                   XORed with the constant FLIP
 //   F.scale(w, slot, half)          one of the scales that this lane decodes for its quad; likewise offset
 //
+// With FLOAT_LEVELS, these take the place of F.levels:
+//
+//   F.exact_level(w, group, half, i) the level of weight 8t + i, in float32
+//   F.halves(w, group, half, table)  with HALF_LEVELS, all 8 as f16, over F.HALF_UNIT; only finite levels are right
+//
 // Lane (g, t) of a tile is number 4g + t. A thread may play several lanes.
 #pragma once
 #include "arguments.slang"
@@ -45,7 +50,7 @@ QGEN_DEVICE uint2 apply_signs(uint2 clear, uint2 set, uint choices) {
     return clear & ~mask | set & mask;
 }
 
-// ---- The table. An offset counts entries, and an Entry is one word or two.
+// ---- The table. An offset counts entries, and an Entry is one word or two, or with float levels up to four.
 
 struct Table {
     uint copy;  // the one that this thread reads
@@ -78,15 +83,36 @@ QGEN_DEVICE Table stage_table() {
 #endif
 }
 
-QGEN_DEVICE uint2 table_entry(Table table, uint offset) {
+#if FLOAT_LEVELS
+typedef Entry Words;
+#else
+typedef uint2 Words;
+#endif
+QGEN_DEVICE Words table_entry(Table table, uint offset) {
 #if STAGED_COPIES
     return staged_table[offset * STAGED_COPIES + table.copy];
 #else
     return stored_entry(offset);
 #endif
 }
-QGEN_DEVICE uint table_word(Table table, uint offset) { return table_entry(table, offset).x; }
 QGEN_DEVICE uint own_copy<let COPIES : int>() { return 0; }  // `table_entry` finds it
+
+#if FLOAT_LEVELS
+QGEN_DEVICE uint4 widened(uint entry) { return uint4(entry, 0, 0, 0); }
+QGEN_DEVICE uint4 widened(uint2 entry) { return uint4(entry, 0, 0); }
+QGEN_DEVICE uint4 widened(uint4 entry) { return entry; }
+
+QGEN_DEVICE uint4 look_up_halves<let WIDTH : int, let N : int>(Table table, uint offsets[N]) {
+    uint4 pairs = 0;
+    QGEN_UNROLL for (int i = 0; i < N; i++) {
+        const uint4 entry = widened(table_entry(table, offsets[i]));
+        QGEN_UNROLL for (int word = 0; word < (WIDTH + 1) / 2; word++)
+            pairs[i * WIDTH / 2 + word] |= entry[word] << (16 * i * WIDTH % 32);
+    }
+    return pairs;
+}
+#else
+QGEN_DEVICE uint table_word(Table table, uint offset) { return table_entry(table, offset).x; }
 
 QGEN_DEVICE uint2 look_up<let WIDTH : int, let N : int>(Table table, uint offsets[N]) {
     if (WIDTH == 8) return table_entry(table, offsets[0]);
@@ -95,6 +121,7 @@ QGEN_DEVICE uint2 look_up<let WIDTH : int, let N : int>(Table table, uint offset
         bytes[i * WIDTH / 4] += table_word(table, offsets[i]) << (8 * i * WIDTH % 32);
     return bytes;
 }
+#endif
 
 // A table of the spec that an expression reads. It lies after the entries.
 struct StoredNumbers {

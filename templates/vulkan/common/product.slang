@@ -66,6 +66,15 @@ struct Eight {
     float4 low, high;
 };
 
+QGEN_DEVICE Eight times(Eight v, float factor) { return {v.low * factor, v.high * factor}; }
+
+QGEN_DEVICE uint4 to_halves(Eight v) {
+    return uint4(to_f16x2(v.low.xy), to_f16x2(v.low.zw), to_f16x2(v.high.xy), to_f16x2(v.high.zw));
+}
+QGEN_DEVICE Eight from_halves(uint4 pairs) {
+    return {float4(from_f16x2(pairs.x), from_f16x2(pairs.y)), float4(from_f16x2(pairs.z), from_f16x2(pairs.w))};
+}
+
 // A token's columns from 8 * chunk on, not yet converted: the load can then be issued long before they are needed.
 struct RawEight {
     uint4 first, second;

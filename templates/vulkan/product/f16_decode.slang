@@ -1,6 +1,5 @@
-// Turns a lane's part of a tile into f16: each weight times its row's gain.
+// Turns a lane's part of a tile of int8 levels into f16: each weight times its row's gain. It needs UNSIGNED_BYTES.
 #pragma once
-#define UNSIGNED_BYTES 1
 #include "decoder.slang"
 
 static const uint BIAS = 0x64006400;  // a byte in its low bits makes the f16 1024 + byte

@@ -5,7 +5,14 @@
 // memory. Weights pass through there too, unless the device has shown (fragments.slang) that its threads hold a matrix
 // much as lanes hold a tile. ELEMENTS then has a nibble for each of a thread's elements: 4 * half + weight.
 #pragma once
+#define UNSIGNED_BYTES 1
+#include "decoder.slang"
+#include "product.slang"
+#if FLOAT_LEVELS
+#include "float_decode.slang"
+#else
 #include "f16_decode.slang"
+#endif
 #include "matrices.slang"
 #include "token_tiles.slang"
 

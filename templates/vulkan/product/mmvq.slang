@@ -1,5 +1,5 @@
-// Multiplies a tile (y) of up to TOKENS tokens on packed int8 dot products. With many tokens and few splits, it is the
-// MMQ of a device that has no cooperative matrices.
+// Multiplies a tile (y) of up to TOKENS tokens on packed int8 dot products, or for float levels in float32. With many
+// tokens and few splits, it is the MMQ of a device that has no cooperative matrices.
 //
 // A team of threads takes one strip, and every p.splits-th panel of it. Each thread plays LANES neighbouring lanes of a
 // tile. Shuffles stay within four threads, so any subgroup size will do. A workgroup (x) has p.teams strips, and a team
@@ -12,6 +12,9 @@ static const int OWN_PARTS = LANES == 4 ? PARTS : 1;
 // Only signed dot products are fast everywhere. Unsigned bytes are read less 128, and the offset makes up for that.
 static const bool HAS_SUMS = F.HAS_OFFSET || !F.SIGNED;
 #include "stages.slang"
+#if FLOAT_LEVELS
+#include "floats.slang"
+#endif
 
 struct Lanes {
     F.Tile of[LANES];
@@ -34,6 +37,34 @@ struct Lanes {
 struct Sums {
     float of[TOKENS][2];  // rows g and g + 8
 
+#if FLOAT_LEVELS
+    [mutating] QGEN_DEVICE void add_group(Lanes w, uint panel, int group, Table table) {
+        Eight levels[2][LANES];
+        float scales[2][OWN_PARTS];
+        QGEN_UNROLL for (int row_half = 0; row_half < 2; row_half++) {
+            QGEN_UNROLL for (int l = 0; l < LANES; l++)
+                levels[row_half][l] = quick_levels(w.of[l], group, row_half, table);
+            QGEN_UNROLL for (int part = 0; part < OWN_PARTS; part++)
+                scales[row_half][part] = w.scale(group, row_half, part) * LEVEL_UNIT;
+        }
+        QGEN_INNER for (uint n = 0; n < TOKENS; n++) {
+            const float x_scale = asfloat(piece(panel, n, 0, SCALES_PIECE + group / 4)[group % 4]);
+            QGEN_INNER for (int part = 0; part < OWN_PARTS; part++) {
+                float2 dots = 0;
+                QGEN_INNER for (int l = part * (LANES / OWN_PARTS); l < (part + 1) * (LANES / OWN_PARTS); l++) {
+                    const Eight x = from_halves(piece(panel, n, thread_index() % SHARERS * LANES, 4 * group + l));
+                    dots = float2(add_products(levels[0][l], x, dots.x), add_products(levels[1][l], x, dots.y));
+                }
+                QGEN_INNER for (int row_half = 0; row_half < 2; row_half++)
+                    of[n][row_half] = fma(dots[row_half] * x_scale, scales[row_half][part], of[n][row_half]);
+            }
+        }
+    }
+
+    [mutating] QGEN_DEVICE void add_pair(Lanes w, uint panel, int pair, Table table) {
+        QGEN_UNROLL for (int i = 0; i < 2; i++) add_group(w, panel, 2 * pair + i, table);
+    }
+#else
     // Two 32-groups. Unit u is [half][group of the pair].
     [mutating] QGEN_DEVICE void add_pair(Lanes w, uint panel, int pair, Table table) {
         uint2 levels[4][LANES];
@@ -61,6 +92,7 @@ struct Sums {
                 }
         }
     }
+#endif
 
     // Each lane adds the offsets that it stores, two slots at a time, times the sums of the activations under them.
     [mutating] QGEN_DEVICE void add_offsets(Lanes w, uint panel, int l, int first_slot) {
@@ -93,6 +125,10 @@ QGEN_DEVICE float sum_of_splits(uint expert, uint n, uint own_strip, uint row) {
     [unroll(4)] for (uint split = 0; split < p.splits.value; split++)
         sum += asfloat(shared_word(first + split * p.teams.value * TILE_ROWS));
     sum *= 1.0 / F.MULTIPLIER;
+#if HALF_LEVELS  // only the row's gain tells of a level that is not finite
+    if (isnan(asfloat(load4(row_scales_of(expert, workgroup().x * p.teams.value + own_strip, row) + 4))))
+        sum = not_a_number();
+#endif
     return F.HAS_ROW_FACTOR
                ? sum * asfloat(load4(row_scales_of(expert, workgroup().x * p.teams.value + own_strip, row)))
                : sum;

@@ -1,14 +1,8 @@
 // A workgroup reads a whole token, with the gains of its norm if it has one, and finds its size.
 #pragma once
-#include "product.slang"
+#include "gains.slang"
 
 groupshared uint2 subgroup_sizes[THREADS / 4];
-
-QGEN_DEVICE Eight gained(Eight v, uint chunk) {
-    if (p.norm == 0) return v;
-    const Eight gains = load_eight(type_of(p.norm_type), p.norm, chunk);
-    return {v.low * gains.low, v.high * gains.high};
-}
 
 struct Sizes {
     uint peak;  // the bits of the largest magnitude, with the gains

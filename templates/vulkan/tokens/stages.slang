@@ -1,9 +1,12 @@
 // Where mmvq.slang finds its tokens' records. They pass through shared memory in stages of STAGED_PANELS panels, and
 // each stage is fetched into registers while the one before it is multiplied. With ROUNDS, the workgroup makes the
-// records from x itself. With no STAGED_PANELS, they are read where prepare_int8.slang has left them.
+// records from x itself. With no STAGED_PANELS, they are read where prepare_panels.slang has left them.
 #pragma once
-#include "int8.slang"
+#include "records.slang"
 #include "token_tiles.slang"
+#if HADAMARD
+#include "rotation.slang"
+#endif
 
 static const uint PIECES = HAS_SUMS ? RECORD_PIECES : SUMS_PIECE, STAGE_PIECES = STAGED_PANELS * TOKENS * PIECES;
 groupshared uint4 shared_pieces[SHARED_PIECES];  // the results pass through it too
@@ -33,14 +36,24 @@ struct Stage {
         }
     }
 
-    QGEN_DEVICE void put(uint first_panel) {
+    QGEN_DEVICE void put(TokenTile tile, uint first_panel) {
         QGEN_INNER for (uint turn = 0; turn < TURNS; turn++) {
             const uint i = turn * THREADS + thread_index(), chunk = i % CHUNKS;
             const uint record = 4 * PIECES * (chunk / 32 * TOKENS + i / CHUNKS);
-            const Rounded q = round_to_int8(values[turn].convert(p.type, 32 * first_panel + chunk));
+            const Eight raw = values[turn].convert(p.type, 32 * first_panel + chunk);
+#if HADAMARD
+            const Address input = input_of(tile.first + min(i / CHUNKS, tile.count - 1));
+            const Rounded q = rounded(rotated(raw, input, 32 * first_panel + chunk, 1));
+#else
+            const Rounded q = rounded(raw);
+#endif
             if (TOKENS * CHUNKS % THREADS != 0 && i >= TOKENS * CHUNKS) break;
             put_word(record + levels_word(chunk), q.levels.x);
             put_word(record + levels_word(chunk) + 1, q.levels.y);
+#if FLOAT_LEVELS
+            put_word(record + levels_word(chunk) + 2, q.levels.z);
+            put_word(record + levels_word(chunk) + 3, q.levels.w);
+#endif
             if (chunk % 4 == 0) put_word(record + scale_word(chunk), asuint(q.scale));
             if (HAS_SUMS && chunk % 2 == 0) put_word(record + sum_word(chunk), asuint(q.sum));
         }
@@ -60,7 +73,7 @@ struct Stage {
         }
     }
 
-    QGEN_DEVICE void put(uint first_panel) {
+    QGEN_DEVICE void put(TokenTile tile, uint first_panel) {
         QGEN_INNER for (uint turn = 0; turn < TURNS; turn++)
             if (turn * THREADS + thread_index() < STAGE_PIECES)
                 shared_pieces[turn * THREADS + thread_index()] = pieces[turn];
@@ -81,7 +94,7 @@ struct Stages {
         first = panel;
         end = panel + divided(STAGED_PANELS, p.splits) * p.splits.value;
         if (first != 0) sync_threads();
-        next.put(first);
+        next.put(tile, first);
         if (end < panels()) next.fetch(tile, end);
         sync_threads();
     }
