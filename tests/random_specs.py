@@ -2,9 +2,12 @@
 
 import random
 
+FLOAT_BITS = {"f16": 16, "f32": 32, "bf16": 16, "ue4m3": 8, "e4m3": 8, "e5m2": 8}
+
 
 def random_spec(seed):
-    return _Writer(random.Random(seed)).text(f"R{seed}")
+    """Every third has float levels, and every third has bit operators. Both kinds are often rotated."""
+    return (_Writer, _FloatWriter, _BitWriter)[seed % 3](random.Random(seed)).text(f"R{seed}")
 
 
 class _Writer:
@@ -121,10 +124,75 @@ class _Writer:
                 lines.append(f"{name}[i] at {at} + {index} % {size} trit {index} // {size}")
                 at = 8 * (at + size)
                 continue
-            bits = {"f16": 16, "f32": 32, "ue4m3": 8}.get(kind) or int(kind[1:])
+            bits = FLOAT_BITS.get(kind) or int(kind[1:])
             cut, pieces = self.rng.randrange(bits), []
             for width in filter(None, (cut, bits - cut)):
                 pieces.append(f"{width} bits at 0 bit {at} + {width}*{index}")
                 at += width * count
             lines.append(f"{name}[i] {', '.join(pieces)}")
         return [f"layout {-(-at // 8)} bytes", *lines]
+
+
+class _RotatingWriter(_Writer):
+    def text(self, name):
+        sizes = [size for size in (32, 64, 128, 256) if self.block % size == 0]
+        rotation = f"rotate hadamard {self.rng.choice(sizes)}\n" if sizes and self.rng.random() < 0.5 else ""
+        return super().text(name) + rotation
+
+    def scale(self):
+        rng, kind = self.rng, self.rng.choice(["usual", "usual", "bf16", "fp8", "table", "shifted"])
+        if kind == "usual":
+            return super().scale()
+        d = self.field("d", rng.choice(["bf16", "f16", "f32"]), self.fine() if kind == "bf16" else self.coarse())
+        if kind == "fp8":
+            return f"{d} * {self.field('s', rng.choice(['e4m3', 'e5m2']), self.fine())}"
+        if kind == "table":
+            self.tables.append(f"table sizes = {sorted(round(rng.uniform(0.2, 1), 3) for _ in range(8))}")
+            return f"{d} * sizes[{self.field('s', 'u3', self.fine())}]"
+        if kind == "shifted":
+            return f"{d} * (({self.field('s', 'u4', self.fine())} & 3 | 4) << (s >> 2))"
+        return d
+
+
+class _BitWriter(_RotatingWriter):
+    def level(self):
+        rng, kind = self.rng, self.rng.choice(["usual", "gray", "halves", "mixer", "wide mixer"])
+        if kind == "usual":
+            return super().level()
+        if kind == "gray":
+            return f"({self.field('code', f'u{rng.randint(2, 6)}', 1)} ^ code >> 1) - 2", False
+        if kind == "halves":
+            return f"{self.field('high', 'i2', 1)} << 2 | {self.field('code', 'u2', 1)}", False
+        width, factor = rng.choice([4, 8]), rng.randrange(1 << (17 if kind == "mixer" else 62)) | 1
+        mixed = f"((n + 5) * {factor} >> 3 * j + 2 ^ n << j + {rng.choice([1, 29, 40])} >> 4) & 63"
+        self.tables.append(f"table t[n < 16384, j < {width}] = ({mixed}) - 32")
+        return f"t[{self.field('code', 'u14', width)}]", False
+
+
+class _FloatWriter(_RotatingWriter):
+    def level(self):
+        rng, kind = self.rng, self.rng.choice(["table", "table", "grid", "grid", "type", "type", "formula", "trit"])
+        has_signs, width = kind in ("table", "grid") and rng.random() < 0.35, 1
+        if kind == "type":  # 16 bits would leave no room for a scale
+            level = self.field("code", rng.choice(["e4m3", "e5m2"]), 1)
+        elif kind == "formula":
+            code = self.field("code", f"i{rng.randint(2, 8)}", 1)
+            level = rng.choice([f"{code} * abs({code}) / 7", f"{code} + 0.5", f"({code} | 1) * pow2({code} >> 5)"])
+        elif kind == "trit":
+            self.tables.append("table t = [-1.1, 0.03, 0.9]")
+            level = f"t[{self.field('code', 'trit', 1)}]"
+        elif kind == "table":
+            bits, low = rng.randint(1, 7), 0 if has_signs else rng.choice([-3, -3, -3, 0, 20])
+            self.tables.append(f"table t = {sorted(round(low + rng.uniform(0, 6), 4) for _ in range(1 << bits))}")
+            level = f"t[{self.field('code', f'u{bits}', 1)}]"
+        else:
+            width = rng.choice([2, 4, 8])
+            bits = rng.randint(width, min(13, 4 * width))
+            mixed = f"bytesum((n + 77) * {rng.randrange(1 << 31) | 1}**(j + 1))"
+            self.tables.append(f"table t[n < {1 << bits}, j < {width}] = ({mixed} - {0 if has_signs else 510}) / 147")
+            level = f"t[{self.field('code', f'u{bits}', width)}]"
+        if rng.random() < 0.3:
+            per = rng.choice([n for n in (2, 4, 8, 16, *self.groups) if n > width] + ["row"])
+            shift = self.field("shift", rng.choice(["u1", "u2"]), per)
+            level = rng.choice([f"({level}) + 0.1 * {shift}", f"({level}) * (1 + {shift} / 4)"])
+        return level, has_signs

@@ -38,6 +38,23 @@ level  steps[code] + 4*shift
 """
 
 
+def spec_of(level, *lines, block=256, scale="d"):
+    """A spec's text from its level and its other lines. The scale `d` is an f16 for every 32 weights."""
+    own = ["field d f16 per 32"] * (scale == "d")
+    return "\n".join(["format SOME", f"block {block}", *own, *lines, f"scale {scale}", f"level {level}"])
+
+
+_PAIRS = "table t[n < 64, j < 2] = (n >> 3 * j & 7) / 3 + n / 100"
+FLOAT_FORMATS = {  # by their strategies on CUDA
+    "shift and mask, to f16": spec_of("c", "field c e4m3 per 1", "rotate hadamard 64"),
+    "table of f16 in shared memory, two codes at once": (ROOT / "examples" / "NF4.quant").read_text(),
+    "table of f16 in shared memory": spec_of(
+        "t[c] + v / 8", _PAIRS, "field c u6 per 2", "field v u1 per 4", "field s u7 per 8", "signs parity s"
+    ),
+    "computed in float32": spec_of("c", "field c bf16 per 1", scale="1"),
+}
+
+
 def turn(fmt, choices):
     """Formats take turns at cases that would each cost a compilation, or much time. One format always has the same."""
     names = qgen.format_names()

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support import (
+    FLOAT_FORMATS,
     IN_EVERY_SHADER,
     UNLIKE,
     UNLIKE_ON_VULKAN,
@@ -87,6 +88,12 @@ def test_tiny_huge_zero_and_broken_tokens_beside_ordinary_ones(fmt, device):
         pytest.skip("lavapipe runs one format of each kind")
     is_brief = device.is_emulated and fmt.name not in (IN_EVERY_SHADER if is_lavapipe(device) else UNLIKE)
     check_extreme_inputs(fmt, device, (turn(fmt, (1, 2, 8)), 27) if is_brief else EACH_KERNEL)
+
+
+@pytest.mark.parametrize("text", FLOAT_FORMATS.values(), ids=FLOAT_FORMATS)
+def test_the_same_with_float_levels_and_a_rotation(text, device):
+    fmt = qgen.parse_format(text)
+    check_extreme_inputs(fmt, device, EACH_KERNEL if fmt.rotation > 1 or not device.is_emulated else (1, 27))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,9 @@ from qgen.codegen.targets.target import Target, Words
 
 
 def _table_room(spec: Spec) -> int:
-    """So much leaves room for the tiles on every GPU."""
+    """So much leaves room for the tiles on every GPU. Float levels always need the larger stages of f16 tokens."""
+    if spec.codebook.is_float:
+        return (32 if spec.gpu_bits <= 7 else 16 if spec.gpu_bits <= 14 else 8) << 10
     return 32 << 10 if spec.gpu_bits <= 9 else 16 << 10
 
 

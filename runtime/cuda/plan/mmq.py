@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, NamedTuple
 
+from qgen.codegen.format import Format
 from qgen.codegen.targets.cuda import kernels
 from qgen.codegen.targets.cuda.target import CUDA
 from qgen.runtime.cuda.gpus import Gpu
@@ -66,10 +67,8 @@ class PortableMmq(Mmq):
         if self.int8 and has_floats(problem):
             return None
         strips, registers = self.warps * self.strips, registers_for(self.warps * self.resident)
-        stage_bytes = largest(problem, partial(kernels.token_stage, int8=self.int8, tokens=self.tokens))
-        ring_bytes = self.warps * largest(problem, partial(kernels.ring, strips=self.strips, depth=1))
         output_bytes = kernels.output_tile(tokens=self.tokens, strips=strips).bytes
-        shared = max(2 * stage_bytes + table_bytes(problem) + ring_bytes, output_bytes)
+        shared = max(output_bytes, *map(self._pipeline_bytes, formats_of(problem)))
         needed_registers = self.strips * (self.tokens // 2 + _STRIP_REGISTERS)
         if shared > gpu.shared_bytes_for(self.resident) or registers < needed_registers:
             return None
@@ -78,6 +77,11 @@ class PortableMmq(Mmq):
             [kernels.mmq_portable(spec, int8=self.int8, **settings) for spec in formats_of(problem)]
         )
         return self._completed(gpu, problem, Launch(kernel, 0, kernel.threads, shared), strips, is_half_deep=self.int8)
+
+    def _pipeline_bytes(self, spec: Format) -> int:
+        stage = kernels.token_stage(spec, int8=self.int8, tokens=self.tokens)
+        ring = kernels.ring(spec, strips=self.strips, depth=1)
+        return 2 * stage.bytes + CUDA.lower(spec).shared_table_bytes + self.warps * ring.bytes
 
 
 class Int8Mmq(PortableMmq):

@@ -4,7 +4,7 @@ import sys
 from itertools import cycle, islice, product
 
 import pytest
-from support import UNLIKE, every_format, turn, unlike_formats
+from support import FLOAT_FORMATS, UNLIKE, every_format, turn, unlike_formats
 
 import qgen
 from qgen.codegen.targets.cuda import kernels, step_kernels
@@ -35,6 +35,18 @@ def test_each_strategy_compiles_for_each_family(name, arch):
         assert cuda_compiler(NVRTC).build(kernel, gpu.arch).startswith(b"\x7fELF")
 
 
+@pytest.mark.parametrize(
+    ("text", "arch"),
+    [*zip(FLOAT_FORMATS.values(), ("sm_90a", "sm_75", "sm_86", "sm_120"), strict=True)],
+    ids=FLOAT_FORMATS,
+)
+def test_each_strategy_for_floats_compiles(text, arch):
+    fmt = qgen.parse_format(text)
+    plans = [plan_for(TYPICAL[arch], Problem(fmt, 4096, 4096, tokens)) for tokens in (1, 24)]
+    for kernel in {kernels.dequantize(fmt)} | {launch.kernel for plan in plans for launch in plan.launches}:
+        assert cuda_compiler(NVRTC).build(kernel, arch).startswith(b"\x7fELF")
+
+
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90a", "sm_100", "sm_120"])  # sm_100 has clusters
 def test_the_other_kernels_compile_for_each_family(arch):
     fmt = unlike_formats.args[1][0]
@@ -54,7 +66,9 @@ def test_the_other_kernels_compile_for_each_family(arch):
         assert cuda_compiler(NVRTC).build(kernel, arch).startswith(b"\x7fELF")
 
 
-@every_format
+@pytest.mark.parametrize(
+    "fmt", [*every_format.args[1], *map(qgen.parse_format, FLOAT_FORMATS.values())], ids=lambda fmt: fmt.name
+)
 def test_every_plan_fits_its_gpu(fmt):
     """A format takes every fifth case. No list here has five items, so it still meets each pair of values."""
     sizes = product((1, 4096, 250000), (256, 2560, 53248), (1, 2, 3, 8, 16, 17, 512), (0, 8), (None, "silu"))

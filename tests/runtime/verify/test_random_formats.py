@@ -9,6 +9,7 @@ from random_specs import random_spec
 from support import assert_same_bits, format_from, open_or_skip
 
 from qgen.codegen.cases import gaussian_tokens
+from qgen.codegen.codec.rotation import rotated
 
 pytestmark = pytest.mark.every_back_end
 
@@ -17,8 +18,9 @@ COUNT = int(os.environ.get("QGEN_RANDOM_FORMATS", 6))
 
 def error_with_one_scale(fmt, values):
     """The squared error by brute force, with the best power of two as every scale, no offset and the first variant."""
-    book, values = fmt.codebook, values.astype(np.float64)
+    book, values = fmt.codebook, rotated(values.astype(np.float64), fmt.rotation)
     entries = book.levels[0, book.storable_codes[:1024]].astype(np.float64)
+    entries = entries[np.isfinite(entries).all(axis=1)]
     if fmt.signs and fmt.signs.parity:  # a level's own sign would count towards the parity
         entries = entries[(entries >= 0).all(axis=1) | (entries <= 0).all()]
     if fmt.signs:
