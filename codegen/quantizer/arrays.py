@@ -5,6 +5,7 @@ Flat arrays hold one number for each group of weights, row after row. A run is a
 
 from collections.abc import Mapping
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,13 @@ from qgen.codegen.codec.modules import module_of
 from qgen.codegen.language.expressions import Array
 
 Module = ModuleType
+
+
+def on_device(xp: Module, item: Any) -> Any:
+    """A tuple of the same type, with its arrays in the module `xp`."""
+    if isinstance(item, tuple):
+        return tuple.__new__(type(item), (on_device(xp, part) for part in item))
+    return xp.asarray(item) if isinstance(item, np.ndarray) else item
 
 
 def where(condition: Array, chosen: Array | np.float32 | int, other: Array | np.float32) -> Array:

@@ -14,7 +14,9 @@ from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.quantizer.arrays import Module, run_sums, where
+from qgen.codegen.quantizer.fixed import is_fixed, nearest_codes
 from qgen.codegen.quantizer.groups import units_of
+from qgen.codegen.quantizer.levels import ends_of, usable_codes
 from qgen.codegen.quantizer.planning.plan import Plan, plans
 from qgen.codegen.quantizer.planning.readings import Reading, readings, reductions, span_size
 from qgen.codegen.quantizer.search import Search
@@ -47,6 +49,10 @@ class _Outcome(NamedTuple):
 
 def best_fields(spec: Spec, values: Array, importance: Array) -> Raws:
     """The raw fields [rows, values a row] for float32 values and importance [rows, columns]."""
+    if not usable_codes(spec.codebook).any():
+        raise Error(f"nothing can be quantized to {spec.name}: each of its codes has an infinity or a NaN")
+    if is_fixed(spec):
+        return nearest_codes(spec, values)
     if not readings(spec, span_size(spec, values.shape[1])):
         raise Error(f"nothing can be quantized to {spec.name}: its scale is always zero or never finite")
     best = _Contest(reductions(spec), values, importance).best(spec)
@@ -156,8 +162,7 @@ def _outcome(spec: Spec, reading: Reading, plan: Plan, values: Array, importance
             _keep_better(raws, errors, spans, *again.store.raws(start(again)), errors[spans])
     for field in spec.fields_of(spec.scale, spec.offset, spec.level):
         if field.name not in raws:
-            raw = reading.held.get(field.name, 0) % (1 << field.bits)
-            raws[field.name] = xp.full((count, field.values_in(span)), raw)
+            raws[field.name] = xp.full((count, field.values_in(span)), reading.held.get(field.name, 0))
     squares = search.groups.units[::per_span].astype(np.float64) ** 2
     return _Outcome(raws, errors * squares, plain_errors * squares, wished_errors * squares, search.out_of_reach(free))
 
@@ -172,8 +177,8 @@ def _keep_better(raws: Raws, errors: Array, spans: Array, new_raws: Raws, new_er
 
 def _least_errors(spec: Spec, values: Array, importance: Array) -> Array:
     """A bound on each span's error without an offset: levels of one sign lose each group's values of the other sign."""
-    levels, size = spec.codebook.levels, spec.group_size(values.shape[1])
-    if spec.signs or levels.min() < 0 < levels.max():
+    (lowest, highest), size = ends_of(spec.codebook), spec.group_size(values.shape[1])
+    if spec.signs or lowest.min() < 0 < highest.max():
         return values[:, 0] * 0
     units = units_of(abs(values).max(axis=1))
     values = values / units[:, None]

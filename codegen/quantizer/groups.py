@@ -204,6 +204,8 @@ class Groups:
             return
         for sign in signs:
             yield self.covering_scales(sign, line, _SLACKS)
+            if rounder.lower_peaks:
+                yield self.covering_scales(sign, line) * self._column(rounder.lower_peaks)
             if run * len(self.values) > _MANY_WEIGHTS:
                 yield self.covering_scales(sign, line) * self._column(_CLIPPING_GAINS)
 

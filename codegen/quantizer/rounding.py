@@ -8,12 +8,16 @@ from operator import or_
 import numpy as np
 from numpy.typing import DTypeLike
 
+from qgen.codegen.language.codebook import Codebook
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.fields import split_joined
 from qgen.codegen.language.spec import Spec
-from qgen.codegen.quantizer.arrays import Module
-from qgen.codegen.quantizer.books import arranged, tried_variants, with_digits
-from qgen.codegen.quantizer.loops.book import Book, Choice
+from qgen.codegen.quantizer.arrays import Module, on_device
+from qgen.codegen.quantizer.books import arranged, with_digits
+from qgen.codegen.quantizer.levels import REACH, tried_variants, usable_codes
+from qgen.codegen.quantizer.loops.book import Choice
+
+_MOST_LOWER_PEAKS = 7
 
 
 class Rounder:
@@ -29,18 +33,17 @@ class Rounder:
         books = arranged(spec, variants, variant_unit=math.gcd(group, self.variant_unit))
         self.variant_count, self._variants, self._codes = len(variants), xp.asarray(variants), xp.asarray(books.codes)
         self.groups_share_variants = len(variants) > 1 and group % self.variant_unit != 0
-        self.fine, self.rough = (
-            Book._make(xp.asarray(item) if isinstance(item, np.ndarray) else item for item in own)
-            for own in (books.fine, books.rough)
-        )
+        self.fine, self.rough = (on_device(xp, own) for own in (books.fine, books.rough))
+        self.largest = float(np.abs(books.fine.levels).max())  # which may lie far beyond `highest`
         # Evenly spaced levels mostly have codes that count up, from 0 or, if they are signed, from the middle.
         flips = np.unique(books.codes ^ np.arange(books.codes.size).reshape(books.codes.shape))
         self._code_flip = int(flips[0]) if len(flips) == len(variants) == 1 else None
-        levels = book.levels[variants][:, book.storable_codes].astype(int)
+        levels = _within_reach(book, variants)
         levels = np.abs(levels) if spec.signs else levels
         values = np.unique(np.concatenate([levels, -levels]) if spec.signs else levels)
         self.lowest, self.highest = float(values[0]), float(values[-1])
         self.step = max(self.highest - self.lowest, 1) / max(len(values) - 1, 1)  # between levels, on average
+        self.lower_peaks = _lower_peaks(values) if book.is_float else []
         self.is_grid, self.mean = book.width > 1, 0.0 if spec.signs else float(levels.mean())
         self.variance = float(np.square(levels - self.mean).mean())
         # A grid is dense if it has many levels for its reach. Clipping then costs more than rounding, as for scalars.
@@ -90,11 +93,27 @@ def blank_choice(xp: Module, shape: tuple[int, ...]) -> Choice:
     )
 
 
+def _within_reach(book: Codebook, variants: Array) -> Array:
+    """The levels of the codes that can be stored. A variant's smallest entry stands for those that are not aimed at."""
+    levels, usable = (array[variants][:, book.storable_codes] for array in (book.levels, usable_codes(book)))
+    sizes = np.where(usable, np.abs(levels.astype(np.float64)).max(axis=2), np.inf)
+    smallest = np.take_along_axis(levels, sizes.argmin(axis=1)[:, None, None], axis=1)
+    return np.where(sizes[..., None] <= REACH, levels, smallest).astype(np.float64)
+
+
+def _lower_peaks(values: Array) -> list[float]:
+    """The gains of a scale that move the largest weight from the top level to others of the top octave."""
+    sizes = np.unique(np.abs(values))
+    lower = sizes[:-1][sizes[:-1] > sizes[-1] / 2]
+    gains: list[float] = (sizes[-1] / lower[:: max(1, -(-len(lower) // _MOST_LOWER_PEAKS))]).tolist()
+    return gains
+
+
 def _mostly_differ(entries: Array, others: Array) -> bool:
     """Whether the others add at least half as many entries again."""
     both = np.concatenate([entries, others.reshape(-1, entries.shape[1])])
     return len(np.unique(both, axis=0)) >= 1.5 * len(np.unique(entries, axis=0))
 
 
-def _are_mirrored(entries: Array, twice_the_middle: int) -> bool:
+def _are_mirrored(entries: Array, twice_the_middle: float) -> bool:
     return np.array_equal(np.unique(entries, axis=0), np.unique(twice_the_middle - entries, axis=0))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qgen.codegen.codec.modules import module_of, to_host
+from qgen.codegen.codec.rotation import rotated
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.quantizer.groups import units_of
@@ -16,7 +17,9 @@ from qgen.codegen.quantizer.groups import units_of
 _OWN_DAMPING = 0.05  # of each column's own moment
 _COMMON_DAMPING = 0.4  # of the median; a share of the mean would drown the small columns beside outliers
 _LEAST_DAMPING = 1e-12  # of the largest, which keeps the gains within float32
+_ROTATED_DAMPING = 1e-4  # of each rotated column's moment; float32 loses what is much smaller than a run's outliers
 _MOST_STAGES = 4
+_ROWS_AT_ONCE = 256  # of the moments, that are rotated
 
 
 class Stage(NamedTuple):
@@ -34,9 +37,12 @@ class Stage(NamedTuple):
 
 
 class Moments:
-    """The heaviest columns come first. Each `unit` of neighbours is rounded at once, and each `block` in one stage."""
+    """The heaviest columns come first. Each `unit` of neighbours is rounded at once, and each `block` in one stage.
 
-    def __init__(self, moments: Array, unit: int, block: int) -> None:
+    `losses` is about the plain columns, and all else about the stored ones, which a `rotation` has mixed.
+    """
+
+    def __init__(self, moments: Array, unit: int, block: int, rotation: int) -> None:
         xp = module_of(moments)
         diagonal = moments.diagonal().astype(np.float64)
         peak = float(diagonal.max())
@@ -48,6 +54,10 @@ class Moments:
         halves = xp.divide(halves, sizes, out=halves).astype(np.float32)
         self._sizes, self._correlations = sizes.astype(np.float32), halves + halves.T
         del halves
+        correlations, sizes = self._correlations, self._sizes
+        if rotation > 1:
+            correlations, sizes = _rotated(correlations, sizes, rotation)
+            diagonal = sizes * sizes
 
         by_block = xp.argsort(-diagonal.reshape(-1, block).max(axis=1), kind="stable")
         blocks = [xp.sort(some) for some in xp.array_split(by_block, min(_MOST_STAGES, len(by_block)))]
@@ -55,18 +65,18 @@ class Moments:
         heaviest = [xp.argsort(-diagonal[own].reshape(-1, unit).sum(axis=1), kind="stable") for own in columns]
         orders = [_columns_of(units, unit) for units in heaviest]
         self.order: Array = xp.concatenate([own[order] for own, order in zip(columns, orders, strict=True)])
-        factor, first = _upper_factor(self._correlations, self.order), 0
+        factor, first = _upper_factor(correlations, self.order), 0
         self.stages = []
         for some, order in zip(blocks, orders, strict=True):
             end = first + len(order)
-            self.stages.append(_stage(some, order, factor[:end, first:end], self._sizes[self.order[:end]], unit))
+            self.stages.append(_stage(some, order, factor[:end, first:end], sizes[self.order[:end]], unit))
             first = end
         del factor
 
         # Once all columns are rounded, each can aim off by the errors of all others, times `final_gains`.
-        self.final_importance, damped = self._sizes * self._sizes, self._correlations.copy()
+        self.final_importance, damped = sizes * sizes, correlations if rotation > 1 else correlations.copy()
         xp.fill_diagonal(damped, 1)
-        self.final_gains = _rescaled(_over_corners(damped, unit), self._sizes, self._sizes)
+        self.final_gains = _rescaled(_over_corners(damped, unit), sizes, sizes)
         _corners(self.final_gains, unit)[...] = 0
 
     def losses(self, errors: Array) -> Array:
@@ -76,6 +86,22 @@ class Moments:
         errors /= units[:, None]
         losses: Array = ((errors @ self._correlations) * errors).sum(axis=1, dtype=np.float64)
         return losses * units.astype(np.float64) ** 2
+
+
+def _rotated(correlations: Array, sizes: Array, rotation: int) -> tuple[Array, Array]:
+    """The same for the rotated columns. Damping comes first, since a rotated column has a share of each outlier."""
+    xp, moments = module_of(sizes), correlations.copy()
+    xp.fill_diagonal(moments, 1)
+    moments *= sizes
+    moments *= sizes[:, None]
+    for turned in (moments, moments.T):
+        for first in range(0, len(moments), _ROWS_AT_ONCE):
+            turned[first : first + _ROWS_AT_ONCE] = rotated(turned[first : first + _ROWS_AT_ONCE], rotation)
+    diagonal = abs(moments.diagonal()).reshape(-1, rotation)  # the factoring refuses one that was negative
+    sizes = xp.sqrt(diagonal + np.float32(_ROTATED_DAMPING) * diagonal.max(axis=1, keepdims=True)).ravel()
+    moments /= sizes
+    moments /= sizes[:, None]
+    return moments, sizes
 
 
 def _columns_of(runs: Array, length: int) -> Array:

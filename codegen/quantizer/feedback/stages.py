@@ -6,19 +6,18 @@ end, all codes are chosen again, each with the errors of all others known.
 
 import numpy as np
 
-from qgen.codegen.codec import rows as codec
 from qgen.codegen.codec.modules import module_of, release_unused
+from qgen.codegen.codec.rotation import rotated
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.quantizer import chunks
 from qgen.codegen.quantizer.arrays import where
 from qgen.codegen.quantizer.blas import one_blas_thread
+from qgen.codegen.quantizer.feedback.importance import misses
 from qgen.codegen.quantizer.feedback.moments import Moments
-from qgen.codegen.quantizer.feedback.sweeps import Sweeper, unit_of
-from qgen.codegen.quantizer.planning.readings import lifted
+from qgen.codegen.quantizer.feedback.sweeps import Sweeper, chosen_again, unit_of
 
-_FINAL_SWEEPS = 2
 _WEIGHTS_AT_ONCE, _WEIGHTS_AT_ONCE_ON_GPU = 1 << 22, 14 << 22  # each takes about 60 bytes
 
 
@@ -35,7 +34,7 @@ def quantize(spec: Spec, values: Array, moments: Array) -> Array:
         rows, best = values[index].reshape(-1, columns), packed[index].reshape(-1, packed.shape[-1])
         with np.errstate(all="ignore"), one_blas_thread():
             release_unused(xp)
-            known = Moments(moments[index], unit_of(spec), _block_of(spec, columns))
+            known = Moments(moments[index], unit_of(spec), _block_of(spec, columns), spec.rotation)
             for start in range(0, len(rows), step):
                 some = slice(start, start + step)
                 _improve(spec, rows[some].astype(np.float32, copy=False), known, best[some])
@@ -59,28 +58,16 @@ def _block_of(spec: Spec, columns: int) -> int:
 
 def _improve(spec: Spec, values: Array, moments: Moments, best: Array) -> None:
     """Replaces those packed rows of `best` for which feedback leaves a smaller loss."""
-    packed = _with_feedback(spec, values, moments)
-    new, old = (moments.losses(values - codec.decode_rows(spec, rows)) for rows in (packed, best))
+    release_unused(module_of(values))
+    stored = rotated(values, spec.rotation)
+    packed = chosen_again(spec, stored, *_in_stages(spec, stored, moments), [moments])
+    new, old = (moments.losses(misses(spec, values, rows)) for rows in (packed, best))
     best[...] = where((new < old)[:, None], packed, best)
-
-
-def _with_feedback(spec: Spec, values: Array, moments: Moments) -> Array:
-    xp = module_of(values)
-    release_unused(xp)
-    raws, errors = _in_stages(spec, values, moments)
-    release_unused(xp)
-    columns = xp.arange(values.shape[1])
-    sweeper = Sweeper(lifted(spec) or spec, values, raws, columns, moments.final_importance)
-    sweeper.resume(errors)
-    del errors
-    for _ in range(_FINAL_SWEEPS):
-        sweeper.sweep(moments.final_gains)
-    return codec.pack_nearest(spec, raws | sweeper.raws())
 
 
 def _in_stages(spec: Spec, values: Array, moments: Moments) -> tuple[dict[str, Array], Array]:
     """The fields with the settled scales, and the errors [columns, rows] that a first rounding leaves."""
-    xp, (rows, columns), reading = module_of(values), values.shape, lifted(spec) or spec
+    xp, (rows, columns) = module_of(values), values.shape
     blocks = values.reshape(rows, -1, _block_of(spec, columns))
     limits = values.min(axis=1, keepdims=True), values.max(axis=1, keepdims=True)
     errors, found = xp.empty((0, rows), np.float32), []
@@ -88,7 +75,7 @@ def _in_stages(spec: Spec, values: Array, moments: Moments) -> tuple[dict[str, A
         shifts, aims = stage.carry.T @ errors, blocks.take(stage.blocks, axis=1).reshape(rows, -1)
         aims += xp.nan_to_num(shifts.take(xp.argsort(stage.order), axis=0).T)
         found.append(chunks.fields(spec, aims.clip(*limits), stage.importance))  # no new weight is too large to store
-        sweeper = Sweeper(reading, aims, found[-1], stage.order, stage.importance)
+        sweeper = Sweeper(spec, aims, found[-1], stage.order, stage.importance)
         sweeper.sweep(stage.gains)
         errors = xp.concatenate([errors, sweeper.errors() - shifts])
 

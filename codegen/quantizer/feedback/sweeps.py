@@ -1,25 +1,29 @@
 """Chooses codes for settled scales column by column, with each column aiming off by the errors of others."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import product
 
 import numpy as np
 
 from qgen.codegen.codec import rows as codec
-from qgen.codegen.codec.modules import module_of, to_host
+from qgen.codegen.codec.modules import module_of, release_unused, to_host
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.quantizer.arrays import Module, divide, spread
-from qgen.codegen.quantizer.books import tried_variants
+from qgen.codegen.quantizer.feedback.moments import Moments
 from qgen.codegen.quantizer.groups import units_of
+from qgen.codegen.quantizer.levels import REACH, resized, tried_variants
 from qgen.codegen.quantizer.loops.compiler import PADDING
 from qgen.codegen.quantizer.loops.feedback import Columns, round_block
 from qgen.codegen.quantizer.planning.formulas import Formulas
-from qgen.codegen.quantizer.planning.readings import shares_a_variant_field
+from qgen.codegen.quantizer.planning.readings import lifted, shares_a_variant_field
 from qgen.codegen.quantizer.rounding import Rounder, blank_choice
 
+_FINAL_SWEEPS = 2
 _COLUMNS_AT_ONCE = 64  # that take up the errors of all other columns in one matrix product
+_FARTHEST = 8  # times the largest level, for a target
 
 
 def unit_of(spec: Spec) -> int:
@@ -32,6 +36,7 @@ class Sweeper:
     """Takes values [rows, columns], the fields that have their scales, and an order and importance for the columns."""
 
     def __init__(self, spec: Spec, values: Array, raws: Mapping[str, Array], order: Array, importance: Array) -> None:
+        spec = resized(lifted(spec) or spec)
         xp, book, (rows, columns) = module_of(values), spec.codebook, values.shape
         self._xp, self._rows, self._units = xp, rows, units_of(abs(values).max(axis=1))
         formulas, shape = Formulas(xp, spec, columns), (columns, rows + PADDING)
@@ -77,6 +82,7 @@ class Sweeper:
             spare=choice if holds else blank_choice(xp, shape),
             unit=unit,
             holds_variants=holds,
+            farthest=np.float32(min(_FARTHEST * max(self._rounder.largest, REACH), 3e38)),
         )
         self._rounded = 0  # columns
 
@@ -85,14 +91,18 @@ class Sweeper:
         self._xp.divide(errors, self._units, out=self._columns.errors[:, : self._rows])
         self._rounded = len(errors)
 
-    def sweep(self, gains: Array) -> None:
-        """Rounds one column after the other. Column j aims off by the errors of those rounded, times gains[:, j]."""
+    def sweep(self, gains: Array, start: int = 0) -> None:
+        """Rounds one column after the other. Column j aims off by the errors of those rounded, times gains[:, j].
+
+        The gains are those among the columns from `start` on.
+        """
         columns, step = self._columns, math.lcm(_COLUMNS_AT_ONCE, self._columns.unit)
         for first in range(0, len(gains), step):
-            block, known = slice(first, first + step), slice(self._rounded)
-            shifts = self._xp.ascontiguousarray(gains[known, block].T @ columns.errors[known])
-            round_block.over(self._rows)(self._rounder.fine, columns, first, gains[block, block].copy(), shifts)
-            self._rounded = max(self._rounded, first + step)
+            block, known = slice(first, first + step), slice(min(self._rounded - start, len(gains)))
+            shifts = self._xp.ascontiguousarray(gains[known, block].T @ columns.errors[start:][known])
+            own = gains[block, block].copy()
+            round_block.over(self._rows)(self._rounder.fine, columns, start + first, own, shifts)
+            self._rounded = max(self._rounded, start + first + len(own))
 
     def errors(self) -> Array:
         """Each value minus what it is rounded to, as [columns, rows] in their order."""
@@ -104,6 +114,19 @@ class Sweeper:
         choice = self._columns.choice
         chosen = {name: getattr(choice, name)[:, : self._rows] for name in ("levels", "entries", "variants")}
         return self._rounder.raws(choice._replace(**chosen))
+
+
+def chosen_again(
+    spec: Spec, values: Array, raws: Mapping[str, Array], errors: Array, parts: Sequence[Moments]
+) -> Array:
+    """Packs the rows, with each code chosen again for the errors [columns, rows] of all others in its part of a row."""
+    release_unused(xp := module_of(values))
+    importance = xp.concatenate([part.final_importance for part in parts])
+    sweeper = Sweeper(spec, values, raws, xp.arange(values.shape[1]), importance)
+    sweeper.resume(errors)
+    for _, (place, part) in product(range(_FINAL_SWEEPS), enumerate(parts)):
+        sweeper.sweep(part.final_gains, place * len(part.order))
+    return codec.pack_nearest(spec, {**raws, **sweeper.raws()})
 
 
 @lru_cache(maxsize=64)

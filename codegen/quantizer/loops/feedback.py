@@ -9,8 +9,6 @@ from qgen.codegen.quantizer.loops.book import Book, Choice
 from qgen.codegen.quantizer.loops.choosing import choose
 from qgen.codegen.quantizer.loops.compiler import CACHED_LANES, Lanes, Loop, clamped, each, part, quotient
 
-_FARTHEST = np.float32(1024)  # of a target, in levels
-
 
 class Columns(NamedTuple):
     """Arrays are float32 [columns, rows], with the columns in the order in which they are rounded."""
@@ -24,6 +22,7 @@ class Columns(NamedTuple):
     spare: Choice
     unit: int  # the columns that are rounded together
     holds_variants: bool
+    farthest: np.float32  # of a target, in levels
 
 
 @Loop
@@ -57,7 +56,7 @@ def round_block(lanes: Lanes, book: Book, columns: Columns, first: int, gains: A
 def _aim(lanes: Lanes, columns: Columns, column: int, shifts: Array) -> None:
     for lane in each(lanes):
         target = quotient(columns.values[column, lane] + shifts[lane], columns.scales[column, lane])
-        columns.targets[column, lane] = clamped(target, -_FARTHEST, _FARTHEST)
+        columns.targets[column, lane] = clamped(target, -columns.farthest, columns.farthest)
 
 
 @part

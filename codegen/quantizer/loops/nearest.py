@@ -3,8 +3,8 @@
 import numpy as np
 
 from qgen.codegen.language.expressions import Array
-from qgen.codegen.quantizer.loops.book import CELLS, PLACE_BITS, Book, Choice
-from qgen.codegen.quantizer.loops.compiler import Lanes, bits_of, clamped, each, inlined, part, pick
+from qgen.codegen.quantizer.loops.book import CELLS, DROPPED_BITS, PLACE_BITS, Book, Choice, Edges
+from qgen.codegen.quantizer.loops.compiler import Lanes, Loop, bits_of, clamped, each, inlined, part, pick
 
 Query = tuple[Array, Array, np.uint64, int]  # the targets, the importance, a code's first weight, and the lane
 
@@ -19,14 +19,29 @@ def find(lanes: Lanes, book: Book, first: int, end: int, targets: Array, importa
             for lane in each(lanes):
                 choice.entries[weight, lane], choice.levels[weight, lane] = on_even_steps(steps, targets[weight, lane])
         return
-    for weight in range(first, end):
-        for lane in each(lanes):
-            choice.entries[weight, lane] = cell_of(targets[weight, lane])
+    if width == 1 or book.base:
+        for weight in range(first, end):
+            _find_cells(lanes, book.edges, targets[weight], choice.entries[weight])
     for weight in range(first, end, width):
         if width == 1:
             _in_cells(lanes, book, weight, choice)
         else:
             _on_grid(lanes, book, weight, targets, importance, choice)
+
+
+@Loop
+def find_cells(lanes: Lanes, edges: Edges, targets: Array, cells: Array) -> None:
+    _find_cells(lanes, edges, targets, cells)
+
+
+@inlined
+def _find_cells(lanes: Lanes, edges: Edges, targets: Array, cells: Array) -> None:
+    if len(edges.values):
+        for lane in each(lanes):
+            cells[lane] = _float_cell(edges, targets[lane])
+    else:
+        for lane in each(lanes):
+            cells[lane] = _whole_cell(targets[lane])
 
 
 EvenSteps = tuple[np.float32, np.float32, np.float32, np.float32]  # the lowest, the step, its inverse, the last entry
@@ -46,7 +61,22 @@ def on_even_steps(steps: EvenSteps, target: np.float32) -> tuple[np.int32, np.fl
 
 
 @inlined
-def cell_of(target: np.float32) -> np.int32:
+def cell_of(edges: Edges, target: np.float32) -> np.int32:
+    return _float_cell(edges, target) if len(edges.values) else _whole_cell(target)
+
+
+@inlined
+def _float_cell(edges: Edges, target: np.float32) -> np.int32:
+    cell = np.uint32(edges.firsts[np.uint32(bits_of(target)) >> np.uint32(DROPPED_BITS)])
+    stride = np.uint32(edges.first_stride)
+    while stride:
+        is_above = target > edges.values[np.uint32(cell + stride - np.uint32(1))]
+        cell, stride = np.uint32(cell + stride * np.uint32(is_above)), np.uint32(stride >> np.uint32(1))
+    return np.int32(cell)
+
+
+@inlined
+def _whole_cell(target: np.float32) -> np.int32:
     return np.int32(clamped(target * np.float32(2) + np.float32(CELLS / 2), np.float32(0), np.float32(CELLS - 1)))
 
 
@@ -87,10 +117,10 @@ def _search_lists(
         lists[lane] = number
     for lane in each(lanes):
         entries[lane] = book.exact[variants[lane], np.uint32(lists[lane])]
-    for lane in each(lanes):
-        if entries[lane] < 0:
-            points = book.points[variants[lane], np.uint32(lists[lane])]
-            entries[lane] = ~_nearest_place(points, width, (targets, importance, first, lane))
+    if book.points.shape[3]:
+        _search_points(lanes, book.points, first, width, targets, importance, choice)
+    else:
+        _search_points(lanes, book.float_points, first, width, targets, importance, choice)
     for lane in each(lanes):
         variant, found = variants[lane], entries[lane]
         member = book.members[variant, np.uint32(lists[lane]), np.uint32(max(~found, 0))]
@@ -99,6 +129,18 @@ def _search_lists(
         levels = book.levels[variants[lane], np.uint32(entries[lane])]
         for weight in range(width):
             choice.levels[first + weight, lane] = levels[weight]
+
+
+@inlined
+def _search_points(
+    lanes: Lanes, points: Array, first: np.uint64, width: np.uint64, targets: Array, importance: Array, choice: Choice
+) -> None:
+    """Gives each code that has no entry yet the complement of its nearest place in its list."""
+    entries, variants, lists = choice.entries[first], choice.variants[first], choice.tally
+    for lane in each(lanes):
+        if entries[lane] < 0:
+            listed = points[variants[lane], np.uint32(lists[lane])]
+            entries[lane] = ~_nearest_place(listed, width, (targets, importance, first, lane))
 
 
 @inlined

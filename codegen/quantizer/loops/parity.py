@@ -87,5 +87,5 @@ def _other(book: Book, weight: np.uint64, lane: int, targets: Array, choice: Cho
     """Whether a weight's code is odd, and the nearest entry and level of the other parity."""
     variant = choice.variants[weight, lane]
     is_odd = book.is_odd[variant, np.uint32(choice.entries[weight, lane])]
-    entry = book.cells[variant, np.uint32(2 - is_odd), np.uint32(cell_of(targets[weight, lane]))]
+    entry = book.cells[variant, np.uint32(2 - is_odd), np.uint32(cell_of(book.edges, targets[weight, lane]))]
     return is_odd, entry, book.levels[variant, np.uint32(entry), 0]

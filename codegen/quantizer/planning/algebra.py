@@ -55,7 +55,7 @@ def factored(expr: Expr) -> Expr:
     return product([*common, total(map(product, rests))]) if common else expr
 
 
-def substituted(spec: Spec, expr: Expr, values: Mapping[str, int]) -> Expr:
+def substituted(spec: Spec, expr: Expr, values: Mapping[str, int | float]) -> Expr:
     """The expression with numbers in place of some fields, and without the terms that they make zero."""
     if not expr.names() & set(values):
         return expr
@@ -80,11 +80,14 @@ def substituted(spec: Spec, expr: Expr, values: Mapping[str, int]) -> Expr:
 def split_level(level: Expr, code_names: set[str]) -> tuple[Expr, Expr, Expr]:
     """A gain, a core and a shift with `level = gain * core + shift`. Only the core reads the code's fields."""
     coded = [arg for arg in level.args if arg.names() & code_names]
-    if level.names() <= code_names or len(coded) != 1 or level.op not in ("add", "sub", "mul", "neg"):
+    if level.names() <= code_names or len(coded) != 1 or level.op not in ("add", "sub", "mul", "div", "neg"):
+        return ONE, level, ZERO
+    if level.op == "div" and coded[0] is level.args[1]:
         return ONE, level, ZERO
     gain, core, shift = split_level(coded[0], code_names)
     other = next((arg for arg in level.args if arg is not coded[0]), MINUS_ONE)
-    if level.op in ("mul", "neg"):
+    if level.op in ("mul", "div", "neg"):
+        other = Expr("div", (ONE, other)) if level.op == "div" else other
         return product([gain, other]), core, product([shift, other])
     if level.op == "add":
         return gain, core, total([shift, other])

@@ -3,7 +3,9 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from qgen.codegen.errors import Error
@@ -14,7 +16,11 @@ from qgen.codegen.quantizer.arrays import Module
 
 State = dict[str, Array]  # the value of each field of the scale and offset, as one float32 for each group
 
-FLOAT_TYPES: dict[str, type[np.float16] | type[np.float32]] = {"f16": np.float16, "f32": np.float32}
+FLOAT_TYPES: dict[str, np.finfo[Any]] = {
+    "f16": np.finfo(np.float16),
+    "bf16": ml_dtypes.finfo(ml_dtypes.bfloat16),  # type: ignore[no-untyped-call]
+    "f32": np.finfo(np.float32),
+}
 _MOST_BITS = 20  # that are enumerated; beyond that, fields keep their top bits only
 _ARITHMETIC: dict[str, Callable[..., Array]] = {
     "add": operator.add,
@@ -42,7 +48,7 @@ class Formulas:
         return math.gcd(self.span // self.group, *map(self.run, self.spec.fields_of(expr)))
 
     def has_float(self, expr: Expr) -> bool:
-        """Whether it reads an f16 or f32. Narrower floats have so few values that they count as steps."""
+        """Whether it reads a float of 16 or 32 bits. Narrower ones have so few values that they count as steps."""
         return any(field.type in FLOAT_TYPES for field in self.spec.fields_of(expr))
 
     def is_arithmetic_in(self, expr: Expr, name: str) -> bool:
@@ -68,7 +74,7 @@ class Formulas:
     def raw(self, field: Field, values: Array) -> Array:
         """The bits that store a field's values."""
         if field.type in FLOAT_TYPES:
-            return values.astype(FLOAT_TYPES[field.type]).view(f"u{field.bits // 8}").astype(np.int64)
+            return _float_bits(field, values).astype(np.int64)
         if field.is_float:
             rising, raws = np.unique(field.value(np.arange(field.choices)), return_index=True)
             found: Array = self.xp.asarray(raws).take(self.xp.searchsorted(self.xp.asarray(rising), values))
@@ -79,7 +85,7 @@ class Formulas:
         """The expression's finite values in rising order, and values of its fields that give each. On the host."""
         fields = _combinations(self.spec.fields_of(expr))
         values = self.spec.evaluate(expr, fields).astype(np.float32).ravel()
-        finite = np.flatnonzero(np.isfinite(values))
+        finite = np.flatnonzero(np.isfinite([values, *fields.values()]).all(axis=0))
         if not finite.size:
             raise Error(f"nothing can be quantized to {self.spec.name}: `{expr}` is never finite")
         values, first = np.unique(values[finite], return_index=True)
@@ -89,7 +95,7 @@ class Formulas:
         """Limits that the expression's finite values never pass."""
         fields = self.spec.fields_of(expr)
         if expr.op == "name" and fields[0].type in FLOAT_TYPES:
-            largest = float(np.finfo(FLOAT_TYPES[fields[0].type]).max)
+            largest = float(FLOAT_TYPES[fields[0].type].max)
             return -largest, largest
         repeats_its_field = len(fields) == 1 < sum(node.op == "name" for node in expr.walk())
         if expr.op not in _ARITHMETIC or repeats_its_field or sum(field.bits for field in fields) <= 12:
@@ -102,6 +108,20 @@ class Formulas:
             return -float(np.finfo(np.float32).max), float(np.finfo(np.float32).max)
         corners = _ARITHMETIC[expr.op](*np.meshgrid(*args)).clip(-1e39, 1e39)
         return float(corners.min()), float(corners.max())
+
+
+def nearest_floats(field: Field, targets: Array) -> Array:
+    """The finite values of a field of 16 or 32 bits that are nearest to the targets."""
+    largest = float(FLOAT_TYPES[field.type].max)
+    return field.value(_float_bits(field, targets.clip(-largest, largest)))
+
+
+def _float_bits(field: Field, values: Array) -> Array:
+    if field.type != "bf16":
+        return values.astype(FLOAT_TYPES[field.type].dtype).view(f"u{field.bits // 8}")
+    bits = values.astype(np.float32).view(np.uint32)  # CuPy has no such type
+    rounded: Array = bits + (bits >> 16 & 1) + 0x7FFF >> 16
+    return rounded
 
 
 def _combinations(fields: Sequence[Field]) -> State:

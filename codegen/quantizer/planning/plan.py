@@ -9,8 +9,9 @@ import numpy as np
 from qgen.codegen.language.expressions import Array, Expr
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.quantizer.arrays import Module
+from qgen.codegen.quantizer.levels import resized
 from qgen.codegen.quantizer.planning.algebra import ONE, factored, factors, product, terms, total
-from qgen.codegen.quantizer.planning.formulas import Formulas
+from qgen.codegen.quantizer.planning.formulas import FLOAT_TYPES, Formulas
 from qgen.codegen.quantizer.planning.solvers import Float, Given, Inverse, Pair, Product, Solver, Steps, Sum
 from qgen.codegen.quantizer.rounding import Rounder
 
@@ -20,6 +21,7 @@ _MOST_LISTED_BITS = 16  # of integer fields that are chosen together
 @lru_cache(maxsize=64)
 def plans(xp: Module, spec: Spec, span: int) -> list["Plan"]:
     """One plan, or one for each order if the scale and the offset share fields and either can be set first."""
+    spec = resized(spec)
     formulas, rounder = Formulas(xp, spec, span), Rounder(xp, spec, span)
     scale_names, offset_names = spec.scale.names(), spec.offset.names() if spec.offset else set()
     orders = [False, True] if scale_names & offset_names and scale_names - offset_names else [False]
@@ -163,5 +165,5 @@ class _Builder:
         """The most widely shared part first. Of parts shared alike, a float comes last, to make up for the others."""
         fields = [field for field in self._spec.fields_of(part) if field.name not in self._taken]
         run = math.gcd(*map(self._formulas.run, fields))
-        has_float = any(field.type in ("f16", "f32") and self._formulas.run(field) == run for field in fields)
+        has_float = any(field.type in FLOAT_TYPES and self._formulas.run(field) == run for field in fields)
         return -run, has_float, len(fields)

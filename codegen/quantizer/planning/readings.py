@@ -10,12 +10,14 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from qgen.codegen.language.codebook import enumerate_levels
-from qgen.codegen.language.expressions import Expr, Mistake
-from qgen.codegen.language.fields import every_value
+from qgen.codegen.language.expressions import Expr, Mistake, is_float
+from qgen.codegen.language.fields import split_joined
 from qgen.codegen.language.spec import Spec
-from qgen.codegen.quantizer.books import MOST_VARIANTS, tried_variants
-from qgen.codegen.quantizer.planning.algebra import ZERO, product, split_level, substituted, total
+from qgen.codegen.quantizer.levels import MOST_VARIANTS, ends_of, tried_variants, usable_codes
+from qgen.codegen.quantizer.planning.algebra import ZERO, number, product, split_level, substituted, total
 
 _MOST_REDUCTIONS = 16  # of one spec
 _FEW_VARIANTS = 4  # are each worth a search of their own
@@ -23,7 +25,7 @@ _ALIKE = 0.8  # the share of the whole codebook's range that each variant must c
 
 
 class Reading(NamedTuple):
-    """`held` has the values of fields that `spec` no longer reads. Any other such field is stored as 0."""
+    """`held` has the raw bits of fields that `spec` no longer reads. Any other such field is stored as 0."""
 
     spec: Spec
     held: Mapping[str, int]
@@ -77,15 +79,16 @@ def _without_one_field(spec: Spec) -> Iterator[Spec]:
         yield replace(spec, signs=None)
 
 
-def _holding(spec: Spec, values: Mapping[str, int]) -> Spec | None:
+def _holding(spec: Spec, raws: Mapping[str, int]) -> Spec | None:
     """The spec with some fields replaced by numbers, unless the codes would have no effect, or a divisor could be 0."""
+    values = {name: spec.fields[name].value(np.array([raw])).item() for name, raw in raws.items()}
     scale, level = substituted(spec, spec.scale, values), substituted(spec, spec.level, values)
     offset = substituted(spec, spec.offset or ZERO, values)
     if scale == ZERO or not level.names() & _code_names(spec):
         return None
-    stored = dict.fromkeys(spec.fields.keys() - scale.names() - offset.names() - level.names(), 0) | dict(values)
-    searched = _divisors(scale, offset)  # the search keeps these from 0; it does not see the others
-    for divisor in (substituted(spec, divisor, stored) for divisor in _divisors(spec.scale, spec.offset or ZERO)):
+    stored = dict.fromkeys(spec.fields.keys() - scale.names() - offset.names() - level.names(), 0) | values
+    searched = _divisors(scale, offset, level)  # the search keeps these from 0; it does not see the others
+    for divisor in (substituted(spec, own, stored) for own in _divisors(spec.scale, spec.offset or ZERO, spec.level)):
         if divisor == ZERO or (divisor.names() and divisor not in searched):
             return None
     return _rewritten(spec, scale, level, offset)
@@ -95,10 +98,18 @@ def _divisors(*exprs: Expr) -> list[Expr]:
     return [node.args[1] for expr in exprs for node in expr.walk() if node.op == "div"]
 
 
-def _rewritten(spec: Spec, scale: Expr, level: Expr, offset: Expr) -> Spec:
+def _rewritten(spec: Spec, scale: Expr, level: Expr, offset: Expr) -> Spec | None:
+    """None if the new levels do not fit an int8, or if no code has finite ones."""
     book = spec.codebook
+    if book.is_float and not is_float(level, spec.float_names):
+        level = Expr("mul", (number(1.0), level))
     if level != spec.level:
-        book = enumerate_levels(level, spec.fields, spec.tables, signed=spec.signs is not None)
+        try:
+            book = enumerate_levels(level, spec.fields, spec.tables, signed=spec.signs is not None)
+        except Mistake:
+            return None
+    if not usable_codes(book).any():
+        return None
     return replace(spec, scale=scale, level=level, offset=None if offset == ZERO else offset, codebook=book)
 
 
@@ -113,8 +124,8 @@ def shares_a_variant_field(spec: Spec) -> bool:
 def _variants_follow_groups(spec: Spec, span: int) -> bool:
     """Whether rounding can choose the variants by itself: they are few and alike, and each group has its own."""
     book, group = spec.codebook, spec.group_size(span)
-    ranges = book.levels.max(axis=(1, 2)).astype(int) - book.levels.min(axis=(1, 2))
-    are_alike = ranges.min() >= _ALIKE * (int(book.levels.max()) - int(book.levels.min()))
+    lowest, highest = ends_of(book)
+    are_alike = (highest - lowest).min() >= _ALIKE * (highest.max() - lowest.min())
     are_fine = all(group % (field.per or span) == 0 for field in book.variant_fields)
     return bool(are_alike and are_fine and len(book.levels) <= MOST_VARIANTS and not shares_a_variant_field(spec))
 
@@ -127,19 +138,15 @@ def lifted(spec: Spec) -> Spec | None:
     if not moved or (spec.signs and (shift != ZERO or any((field.per or 0) % 16 for field in moved))):
         return None
     offset = total([spec.offset or ZERO, product([spec.scale, shift])])
-    try:
-        return _rewritten(spec, product([spec.scale, gain]), core, offset)
-    except Mistake:  # the core alone does not fit an int8
-        return None
+    return _rewritten(spec, product([spec.scale, gain]), core, offset)
 
 
 def _with_each_variant(spec: Spec, span: int) -> list[Reading]:
     """The spec with its variants left to rounding, where that is possible, and then with each variant held."""
     found = [] if shares_a_variant_field(spec) else [Reading(spec, {})]
     if not _variants_follow_groups(spec, span):
-        values = every_value(spec.codebook.variant_fields)
         for variant in tried_variants(spec.codebook):
-            held = {name: int(value[variant]) for name, value in values.items()}
+            held = {name: int(raw) for name, raw in split_joined(spec.codebook.variant_fields, variant).items()}
             if smaller := _holding(spec, held):
                 found.append(Reading(smaller, held))
     return found

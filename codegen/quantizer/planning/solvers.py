@@ -15,7 +15,7 @@ from qgen.codegen.language.expressions import Array, Expr
 from qgen.codegen.quantizer.arrays import divide, run_maxima, run_means, run_minima, run_sums, spread, where
 from qgen.codegen.quantizer.loops.steps import Ladder, nearest_places, product_errors
 from qgen.codegen.quantizer.planning.algebra import terms, total
-from qgen.codegen.quantizer.planning.formulas import FLOAT_TYPES, Formulas, State
+from qgen.codegen.quantizer.planning.formulas import FLOAT_TYPES, Formulas, State, nearest_floats
 
 Gains = Sequence[float]  # multiples to try of the smallest head with which the rest of a product reaches its targets
 PLAIN_GAINS: Gains = (1,)
@@ -82,19 +82,17 @@ class Leaf(Solver):
 
 
 class Float(Leaf):
-    """An f16 or f32 field."""
+    """A float field of 16 or 32 bits."""
 
     def put(self, state: State, targets: Array) -> Array:
         state[self.expr.name] = spread(self.nearest(targets), self.run)
         return state[self.expr.name]
 
     def nearest(self, targets: Array) -> Array:
-        kind = FLOAT_TYPES[self.fields[0].type]
-        largest = float(np.finfo(kind).max)
-        return targets.clip(-largest, largest).astype(kind).astype(np.float32)
+        return nearest_floats(self.fields[0], targets)
 
     def beyond(self, targets: Array) -> Array:
-        kind = np.finfo(FLOAT_TYPES[self.fields[0].type])
+        kind = FLOAT_TYPES[self.fields[0].type]
         smallest: Array = self.formulas.xp.sign(targets) * np.float32(0.5 * float(kind.smallest_subnormal))
         return targets * np.float32(1 + float(kind.eps)) + smallest
 

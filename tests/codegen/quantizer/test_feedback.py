@@ -48,7 +48,7 @@ def test_every_format_gains(fmt):
 def test_later_stages_and_final_sweeps_each_lower_the_loss(monkeypatch):
     fmt, weights = qgen.load_format("Q4_0"), np.random.default_rng(1).normal(size=(200, COLUMNS))
     found = []
-    for name, fewer in (("stages._FINAL_SWEEPS", 2), ("stages._FINAL_SWEEPS", 1), ("moments._MOST_STAGES", 1)):
+    for name, fewer in (("sweeps._FINAL_SWEEPS", 2), ("sweeps._FINAL_SWEEPS", 1), ("moments._MOST_STAGES", 1)):
         monkeypatch.setattr(f"qgen.codegen.quantizer.feedback.{name}", fewer)
         found.append(both_losses(fmt, INPUTS, weights)[0].sum())
     assert found[0] < 0.99 * found[1] < 0.98 * found[2]

@@ -5,15 +5,16 @@ from types import SimpleNamespace
 import numba
 import numpy as np
 import pytest
-from support import assert_same_bits, unlike_formats
+from support import assert_same_bits, format_from, unlike_formats
 
 import qgen
 from qgen.codegen.quantizer.groups import Groups
-from qgen.codegen.quantizer.loops import feedback, gpu, steps, trials
+from qgen.codegen.quantizer.loops import feedback, gpu, nearest, steps, trials
 from qgen.codegen.quantizer.loops.compiler import Loop
 from qgen.codegen.quantizer.rounding import Rounder
 
-LOOPS = [loop for module in (feedback, steps, trials) for loop in vars(module).values() if isinstance(loop, Loop)]
+MODULES = feedback, nearest, steps, trials
+LOOPS = [loop for module in MODULES for loop in vars(module).values() if isinstance(loop, Loop)]
 WEIGHTS = np.random.default_rng(0).normal(size=(40, 256))
 INPUTS = np.random.default_rng(1).normal(size=(300, 256)).cumsum(axis=1)
 
@@ -59,10 +60,11 @@ def test_one_lane_at_a_time_gives_the_same_bytes(fmt, monkeypatch):
 
 
 @pytest.mark.parametrize("loop", LOOPS, ids=[loop.body.py_func.__name__ for loop in LOOPS])
-def test_a_loop_has_one_signature_and_compiles_for_the_gpu(loop, monkeypatch):
+def test_a_loop_has_one_signature_and_compiles_for_the_gpu(loop, monkeypatch, tmp_path):
     """Numba's cache can mix up two signatures that two processes store at once."""
     for name in ("Q4_K", "IQ1_M", "IQ4_KSS"):
         qgen.load_format(name).quantize(WEIGHTS[:1], moments=np.eye(256))
+    format_from("format F\nblock 16\nfield c e4m3 per 1\nscale 1\nlevel c", tmp_path).quantize(WEIGHTS[:1])
     (signature,) = loop.body.signatures
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: SimpleNamespace(compute_capability=(7, 5)))
     types = numba.int64, numba.int64, numba.types.Tuple(signature[1:])
