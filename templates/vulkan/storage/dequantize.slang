@@ -51,8 +51,7 @@ QGEN_DEVICE void rotate_exactly(inout Eight v[HADAMARD / 32]) {
 }
 #endif
 
-QGEN_DEVICE void store_four(uint token, uint column, float4 v) {
-    const int64_t index = int64_t(token) * p.columns + column;
+QGEN_DEVICE void store_four(int64_t index, float4 v) {
     if (p.type == FLOAT32)
         store16(p.y + 4 * index, asuint(v));
     else
@@ -94,7 +93,8 @@ void dequantize() {
 #endif
         QGEN_INNER for (int n = 0; n < 2 * GROUPS; n++) {
             const uint column = TILE_COLUMNS * panel + 32 * (first + n / 2) + 8 * t + n % 2 * 4;
-            if (column < p.columns) store_four(token, column, n % 2 != 0 ? weights[n / 2].high : weights[n / 2].low);
+            const float4 v = n % 2 != 0 ? weights[n / 2].high : weights[n / 2].low;
+            if (column < p.columns) store_four(int64_t(token) * p.columns + column, v);
         }
     }
 #else
@@ -110,7 +110,7 @@ void dequantize() {
         const int4 multiples = multiples_in(i % 2 != 0 ? levels[i / 2].y : levels[i / 2].x);
         float4 v = values[i / 2].x * float4(multiples / F.MULTIPLIER);
         if (F.HAS_OFFSET) v += values[i / 2].y;
-        store_four(token, column, v);
+        store_four(int64_t(token) * p.columns + column, v);
     }
 #endif
 }
