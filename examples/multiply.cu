@@ -9,19 +9,24 @@
 #include <cstdlib>
 #include <fstream>
 #include <iterator>
+#include <type_traits>
 #include <vector>
 
 #include "mmvq.cuh"
 #include "repack.cuh"
+#include "row_gains.cuh"
 #include "storage.cuh"
 
 using Decoder = qgen::format::Decoder;
 using Storage = qgen::format::Storage;
-using Columns = qgen::GroupColumns<Decoder, 1, 1>;  // one token, and one strip for each warp at a time
+// One token, and one strip for each warp at a time.
+using Columns =
+    std::conditional_t<Decoder::FLOATS, qgen::OwnHalfColumns<Decoder, 1, 1>, qgen::GroupColumns<Decoder, 1, 1>>;
 using Ring = qgen::LaneRing<Decoder, 1, 1>;
 constexpr int SLICES = 4;  // warps, each with its own part of the columns
 
 __global__ void to_tiles(const __grid_constant__ qgen::Repack r) { qgen::repack<true>(r); }
+__global__ void find_gains(const __grid_constant__ qgen::Product p) { qgen::row_gains<Decoder>(p); }
 __global__ void multiply(const __grid_constant__ qgen::Product p) { qgen::mmvq<Decoder, Columns, Ring>(p); }
 
 static void require(bool condition, const char *cause) {
@@ -62,8 +67,11 @@ static qgen::Matrix load(const std::vector<unsigned char> &packed, int rows, int
     float2 *row_scales = on_gpu<float2>(16 * strips);
     to_tiles<<<strips * r.periods, 256>>>(r);
     read_headers<<<rows, 1>>>(r, row_scales);
+    qgen::Product p = {};
+    p.weights = {r.tiles, row_scales}, p.rows = 16 * strips, p.columns = columns;
+    find_gains<<<strips, 32>>>(p);
     check(cudaDeviceSynchronize());
-    return {r.tiles, row_scales};
+    return p.weights;
 }
 
 int main(int count, char **arguments) {

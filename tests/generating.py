@@ -77,7 +77,7 @@ class Emulated(places.Place):
     aside = current
 
 
-def packed_and_dense(backend, family="llama", dtype=torch.float32, **changes):
+def packed_and_dense(backend, family="llama", dtype=torch.float32, fmt="Q8_0", **changes):
     """A packed model that the backend can run, and its dense twin in float32 on the CPU."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | changes)
@@ -88,7 +88,7 @@ def packed_and_dense(backend, family="llama", dtype=torch.float32, **changes):
     for name, parameter in dense.named_parameters():
         if name.endswith(("sinks", "proj_bias", "router.bias")):
             parameter += torch.randn_like(parameter) + 3 * name.endswith("sinks")
-    model = qgen.torch.quantize_model(copy.deepcopy(dense), "Q8_0")
+    model = qgen.torch.quantize_model(copy.deepcopy(dense), fmt)
     for path, module in model.named_modules():
         twin = dense.get_submodule(path) if not isinstance(module, Packed) else None
         if isinstance(module, Linear):
