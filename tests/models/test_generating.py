@@ -103,7 +103,7 @@ class TestTheFusedStep:
         for twin in (model, dense):
             twin.model.norm.weight[::32] = 300
         ids, mask = padded(*[3] * sequences)
-        assert divergence(with_logits(model, ids, mask, max_new_tokens=2), dense, mask) < 1e-3
+        assert divergence(with_logits(model, ids, mask, max_new_tokens=2), dense, mask) < 2e-4
 
     def test_rotated_float_levels(self, build, device):
         fmt = qgen.parse_format(spec_of("c", "field c e4m3 per 1", "rotate hadamard 32", block=32))
