@@ -25,13 +25,14 @@ def sampled_errors(
     tensors: Mapping[Format, Sequence[Sampled]], imatrix: Imatrix, device: str, threads: int | None = None
 ) -> Iterator[float]:
     """The relative error of each format on its tensors."""
-    work = (slab for fmt, own in tensors.items() for slab in _samples(fmt, own, imatrix))
+    work = (slab for fmt, own in tensors.items() for slab in sampled_slabs(fmt, own, imatrix))
     with closing(slabs.convert_all(work, device, threads)) as done:
         for own in tensors.values():
             yield slabs.relative_error([(math.prod(tensor.shape), *next(done)[1:]) for tensor in own])
 
 
-def _samples(fmt: Format, tensors: Sequence[Sampled], imatrix: Imatrix) -> Iterator[slabs.Slab]:
+def sampled_slabs(fmt: Format, tensors: Sequence[Sampled], imatrix: Imatrix) -> Iterator[slabs.Slab]:
+    """Some rows of each tensor."""
     share = _SAMPLED_WEIGHTS / sum(math.prod(tensor.shape) for tensor in tensors)
     for tensor in tensors:
         count = math.prod(tensor.shape[:-1])

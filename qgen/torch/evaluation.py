@@ -55,20 +55,36 @@ class Evaluation:
         return Score(math.exp(min(loss / len(self.chunks), 700)), divergence / len(self.chunks))
 
 
+class InputSums(NamedTuple):
+    shape: tuple[int, ...]  # of the weights
+    squares: Array  # [matrices, columns]
+    counts: Array  # [matrices]
+
+
 def importance_sums(model: Any, file: GgufFile, chunks: Tensor) -> dict[str, tuple[Array, Array]]:
     """What `write_imatrix` takes: the summed squares of each tensor's inputs, and their number."""
     sums: dict[str, tuple[Array, Array]] = {}
     stem_of = tensor_namer(file, model)
     stored = Tensors(file, architecture_of(file), model)
+    for name, (shape, squares, counts) in input_sums(model, chunks).items():
+        if isinstance(weights := stored.weights(stem_of(name), shape), Split):
+            continue  # llama.cpp multiplies its two tensors by other inputs than transformers does
+        before = sums.get(weights.tensor.name, (0, 0))  # layers that the file fuses add to the same sums
+        sums[weights.tensor.name] = before[0] + squares, before[1] + counts
+    return sums
+
+
+def input_sums(model: Any, chunks: Tensor) -> dict[str, InputSums]:
+    """The same by the matrices' paths in the model."""
+    sums: dict[str, InputSums] = {}
 
     def add(name: str, shape: tuple[int, ...], inputs: list[Tensor]) -> None:
-        """One input for each matrix of the tensor. Layers that the file fuses add to the same sums."""
+        """One input for each matrix of the tensor."""
         squares = torch.stack([x.reshape(-1, x.shape[-1]).double().square().sum(dim=0) for x in inputs]).cpu().numpy()
         counts = torch.tensor([math.prod(x.shape[:-1]) for x in inputs]).numpy()
-        if isinstance(weights := stored.weights(stem_of(name), shape), Split):
-            return  # llama.cpp multiplies its two tensors by other inputs than transformers does
-        before = sums.get(weights.tensor.name, (0, 0))
-        sums[weights.tensor.name] = before[0] + squares, before[1] + counts
+        if before := sums.get(name):
+            squares, counts = before.squares + squares, before.counts + counts
+        sums[name] = InputSums(shape, squares, counts)
 
     def add_experts(name: str, module: Any, arguments: tuple[Tensor, ...]) -> None:
         hidden, ids, *_ = arguments
