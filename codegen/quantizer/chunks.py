@@ -26,7 +26,7 @@ def quantize(spec: Spec, values: Array, importance: Array | None = None) -> Arra
     *leading, columns = values.shape
     packed: Array = module_of(values).empty((math.prod(leading), spec.row_bytes(columns)), np.uint8)
     weigher = RotatedImportance(spec)
-    for rows, chunk, own in _chunks(values, importance, math.lcm(spec.group_size(columns), spec.rotation)):
+    for rows, chunk, own in checked_chunks(spec, values, importance):
         with np.errstate(all="ignore"), one_blas_thread():
             stored = stored_weights(spec, chunk)
             raws = best_fields(spec, stored, stored_importance(spec, own))
@@ -52,6 +52,10 @@ def stored_weights(spec: Spec, values: Array) -> Array:
 def stored_importance(spec: Spec, importance: Array) -> Array:
     """A rotation spreads each stored weight's error evenly over its run."""
     return spread(run_sums(importance, spec.rotation), spec.rotation).reshape(importance.shape)
+
+
+def checked_chunks(spec: Spec, values: Array, importance: Array | None) -> Iterator[tuple[slice, Array, Array]]:
+    return _chunks(values, importance, math.lcm(spec.group_size(values.shape[-1]), spec.rotation))
 
 
 def _chunks(values: Array, importance: Array | None, group: int) -> Iterator[tuple[slice, Array, Array]]:

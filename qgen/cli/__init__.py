@@ -9,11 +9,11 @@ import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from qgen.cli import bench, build, check, compare, quantize, run, show, tune
+from qgen.cli import bench, build, check, compare, fit, quantize, run, show, tune
 from qgen.cli.terminal import printable
 from qgen.codegen.errors import Error
 
-_COMMANDS = (build, check, show, bench, tune, quantize, compare, run)
+_COMMANDS = (build, check, show, bench, tune, quantize, compare, fit, run)
 
 
 def parser() -> argparse.ArgumentParser:

@@ -17,6 +17,7 @@ from qgen.cli.converting import (
     single_formats,
     write_model,
 )
+from qgen.cli.layers import MODEL_HELP, check_some_fit, file_named, fitting, layers_of, paths_of_model, pretrained
 from qgen.cli.options import positive
 from qgen.cli.outputs import add_force, check_outputs
 from qgen.cli.plots import check_plot, drawing
@@ -24,11 +25,10 @@ from qgen.cli.terminal import print_table, progress_bar, say, tracked
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, format_names, load_format
 from qgen.codegen.text import read_text
-from qgen.convert.mixes import weight_matrices
 from qgen.convert.model import plan_conversion, relative_error
 from qgen.convert.recipe import recipe
 from qgen.convert.sampling import Sampled, sampled_errors
-from qgen.gguf.file import GgufFile, Tensor, read_gguf
+from qgen.gguf.file import GgufFile, read_gguf
 from qgen.gguf.imatrix import Imatrix, write_imatrix
 from qgen.runtime.files import scratch_folder
 
@@ -48,7 +48,7 @@ class _Row:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a GGUF file, best in F16, BF16 or F32, or a transformers folder or hub name")
+    add("model", metavar="MODEL", help=MODEL_HELP)
     add("formats", nargs="+", metavar="FORMAT|FILE.quant")
     nearby_help = "built-in formats on each side (default: 2)"
     add("--nearby", type=int, choices=range(21), default=2, metavar="N", help=nearby_help)
@@ -64,15 +64,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     path, asked = Path(arguments.model), single_formats(arguments.formats, "this command compares")
-    file = read_gguf(path) if path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir()) else None
+    file = file_named(arguments.model)
     _check(file, arguments)
     text = read_text(arguments.text) if arguments.text else None
     rounder = prepare_torch(arguments) if text is not None else None
-    model = _pretrained(arguments) if file is None else file
-    layers: Sequence[Sampled] = _layers(model) if isinstance(model, GgufFile) else model.matrices
+    model = pretrained(arguments.model, arguments.device if arguments.text else "cpu") if file is None else file
+    layers = layers_of(model)
     for fmt in asked:
-        if not _fitting(fmt, layers):
-            raise Error(f"{arguments.model} has no weight matrix whose columns are a multiple of {fmt.block}")
+        check_some_fit(fmt, layers, arguments.model)
     formats = list(dict.fromkeys([*asked, *(near for fmt in asked for near in _nearby(fmt, layers, arguments.nearby))]))
     imatrix, original = {} if file is None else load_imatrix(arguments.imatrix, file), None
     if text is None or rounder is None:
@@ -95,29 +94,10 @@ def _check(file: GgufFile | None, arguments: argparse.Namespace) -> None:
         raise Error("--save-imatrix needs --text")
     if (arguments.pure or arguments.tensor) and not arguments.text:
         raise Error("--pure and --tensor need --text, without which no whole model is quantized")
-    inputs = [
-        *(Path(arguments.model).glob("*") if file is None else file.paths),
-        *files_read(arguments.formats, arguments),
-    ]
+    inputs = [*paths_of_model(arguments.model, file), *files_read(arguments.formats, arguments)]
     check_outputs((arguments.plot, arguments.save_imatrix), inputs, arguments.force)
     if arguments.plot:
         check_plot(arguments.plot)
-
-
-def _pretrained(arguments: argparse.Namespace) -> "Pretrained":
-    from qgen.calibration.pretrained import Pretrained
-
-    return Pretrained(arguments.model, arguments.device if arguments.text else "cpu")
-
-
-def _layers(model: GgufFile) -> list[Tensor]:
-    """The weight matrices, without the embedding and the output."""
-    matrices = weight_matrices(model)
-    return [tensor for tensor in matrices if tensor.name.startswith("blk.")] or matrices
-
-
-def _fitting(fmt: Format, tensors: Sequence[Sampled]) -> list[Sampled]:
-    return [tensor for tensor in tensors if tensor.shape[-1] % fmt.block == 0]
 
 
 def _bits(fmt: Format, tensors: Sequence[Sampled]) -> float:
@@ -127,8 +107,8 @@ def _bits(fmt: Format, tensors: Sequence[Sampled]) -> float:
 
 def _nearby(asked: Format, layers: Sequence[Sampled], count: int) -> list[Format]:
     """The built-in formats next in size, of those that fit every matrix that the asked one fits."""
-    tensors = _fitting(asked, layers)
-    others = [fmt for fmt in map(load_format, format_names()) if fmt != asked and _fitting(fmt, tensors) == tensors]
+    tensors = fitting(asked, layers)
+    others = [fmt for fmt in map(load_format, format_names()) if fmt != asked and fitting(fmt, tensors) == tensors]
     extra_bits = {fmt: _bits(fmt, tensors) - _bits(asked, tensors) for fmt in others}
     nearest = sorted(others, key=lambda fmt: abs(extra_bits[fmt]))
     smaller, larger = [fmt for fmt in nearest if extra_bits[fmt] <= 0], [fmt for fmt in nearest if extra_bits[fmt] > 0]
@@ -138,7 +118,7 @@ def _nearby(asked: Format, layers: Sequence[Sampled], count: int) -> list[Format
 def _sampled_rows(
     layers: Sequence[Sampled], formats: list[Format], imatrix: Imatrix, arguments: argparse.Namespace
 ) -> list[_Row]:
-    tensors = {fmt: _fitting(fmt, layers) for fmt in formats}
+    tensors = {fmt: fitting(fmt, layers) for fmt in formats}
     errors = sampled_errors(tensors, imatrix, arguments.device or "cpu", arguments.threads)
     pairs = zip(formats, tracked(errors, "Sampling", len(formats)), strict=True)
     return [_Row(fmt, _bits(fmt, tensors[fmt]), error) for fmt, error in pairs]
@@ -214,7 +194,7 @@ def _print_notes(rows: list[_Row], layers: Sequence[Sampled], is_file: bool, arg
         say(f"\nThe error is relative, {weighted}, on a sample of the rows of the layers' {len(layers)} matrices.")
     rest = "the others get a format with a smaller block" if arguments.text else "the others are left out"
     for row in rows:
-        if (count := len(_fitting(row.format, layers))) < len(layers):
+        if (count := len(fitting(row.format, layers))) < len(layers):
             say(f"{row.format.name} fits the columns of {count} of the {len(layers)} matrices; {rest}.")
 
 

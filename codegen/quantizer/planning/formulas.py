@@ -22,7 +22,7 @@ FLOAT_TYPES: dict[str, np.finfo[Any]] = {
     "f32": np.finfo(np.float32),
 }
 _MOST_BITS = 20  # that are enumerated; beyond that, fields keep their top bits only
-_ARITHMETIC: dict[str, Callable[..., Array]] = {
+ARITHMETIC: dict[str, Callable[..., Array]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -53,14 +53,14 @@ class Formulas:
 
     def is_arithmetic_in(self, expr: Expr, name: str) -> bool:
         """Whether the expression has a value for fractions of the field too."""
-        return all(node.op in ("name", *_ARITHMETIC) for node in expr.walk() if name in node.names())
+        return all(node.op in ("name", *ARITHMETIC) for node in expr.walk() if name in node.names())
 
     def value(self, expr: Expr, state: State) -> Array:
         """One number for each group, or a single one if the expression reads no field."""
         if expr.op == "name":
             return state[expr.name]
-        if expr.op in _ARITHMETIC and expr.names():
-            return _ARITHMETIC[expr.op](*(self.value(arg, state) for arg in expr.args))
+        if expr.op in ARITHMETIC and expr.names():
+            return ARITHMETIC[expr.op](*(self.value(arg, state) for arg in expr.args))
         fields = self.spec.fields_of(expr)
         if expr not in self._tables:
             self._tables[expr] = self.xp.asarray(self.spec.evaluate(expr, every_value(fields)).ravel(), np.float32)
@@ -98,7 +98,7 @@ class Formulas:
             largest = float(FLOAT_TYPES[fields[0].type].max)
             return -largest, largest
         repeats_its_field = len(fields) == 1 < sum(node.op == "name" for node in expr.walk())
-        if expr.op not in _ARITHMETIC or repeats_its_field or sum(field.bits for field in fields) <= 12:
+        if expr.op not in ARITHMETIC or repeats_its_field or sum(field.bits for field in fields) <= 12:
             values = self.enumerated(expr)[0]
             return float(values[0]), float(values[-1])
         args = [self.bounds(arg) for arg in expr.args]
@@ -106,7 +106,7 @@ class Formulas:
             return 0, max(map(abs, args[0]))
         if expr.op == "div" and args[1][0] <= 0 <= args[1][1]:
             return -float(np.finfo(np.float32).max), float(np.finfo(np.float32).max)
-        corners = _ARITHMETIC[expr.op](*np.meshgrid(*args)).clip(-1e39, 1e39)
+        corners = ARITHMETIC[expr.op](*np.meshgrid(*args)).clip(-1e39, 1e39)
         return float(corners.min()), float(corners.max())
 
 
