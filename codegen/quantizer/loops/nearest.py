@@ -146,13 +146,24 @@ def _search_points(
 @inlined
 def _nearest_place(points: Array, width: np.uint64, query: Query) -> int:
     """Positive floats sort as their bits do. With the place in the lowest bits, one minimum finds the nearest."""
-    targets, importance, first, lane = query
     least = np.int32(0x7FFFFFFF)
     for place in range(np.uint32(points.shape[1])):
-        distance = np.float32(0)
-        for weight in range(width):
-            miss = np.float32(points[weight, place]) - targets[first + weight, lane]
-            distance += importance[first + weight, lane] * miss * miss
+        # LLVM would not unroll a loop over fewer than 8 weights in time, and then use no vector instructions.
+        distance = _plus_two(np.float32(0), points, 0, place, query)
+        if width > 2:
+            distance = _plus_two(distance, points, 2, place, query)
+        if width > 4:
+            distance = _plus_two(_plus_two(distance, points, 4, place, query), points, 6, place, query)
         key = np.int32(bits_of(distance) & -(1 << PLACE_BITS) | np.int32(place))
         least = pick(key < least, key, least)
     return int(least & (1 << PLACE_BITS) - 1)
+
+
+@inlined
+def _plus_two(distance: np.float32, points: Array, start: int, place: int, query: Query) -> np.float32:
+    """Adds what two of a code's weights miss a point by."""
+    targets, importance, first, lane = query
+    for weight in (np.uint64(start), np.uint64(start + 1)):
+        miss = np.float32(points[weight, place]) - targets[first + weight, lane]
+        distance += importance[first + weight, lane] * miss * miss
+    return distance
