@@ -15,9 +15,10 @@ from qgen.calibration.text import Cutter
 from qgen.codegen.errors import Error
 from qgen.gguf.file import GgufFile
 from qgen.models.architectures import architecture_of
-from qgen.models.filling import dense_values, rotary_of
+from qgen.models.filling import dense_values
 from qgen.models.loading import build_model
 from qgen.models.placement import checked_device
+from qgen.models.rotary import rotary_of
 from qgen.models.tensors import Split, Stored, Tensors
 from qgen.models.tokenizing import build_tokenizer
 

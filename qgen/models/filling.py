@@ -13,27 +13,14 @@ from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array
 from qgen.gguf.file import GgufFile
 from qgen.models.architectures import EXPERT_ROLES, Architecture
-from qgen.models.configuration import keys_of
 from qgen.models.placement import Devices
-from qgen.models.positions import ROPE_FACTORS, rope_gain
+from qgen.models.rotary import rotary_of
 from qgen.models.tensors import Split, Stored, Tensors
 from qgen.torch.dense_output import DenseOutputLayer
 from qgen.torch.layers import Embedding, Experts, GatedMlp, Linear, OutputLayer, ScaledEmbedding
 from qgen.torch.mixtures import expert_shapes, fill_experts, layout_of
 from qgen.torch.packed import Packed
 from qgen.torch.rearranged import ShuffledLinear, SplitLinear
-
-
-def rotary_of(file: GgufFile, tensors: Tensors, kind: Any, config: Any) -> Any:
-    """The module that gives the angles. Llama 3 stretches its frequencies, and its files hold the factors."""
-    rotary = kind(config)
-    if not isinstance(rotary.rope_type, str) or rotary.rope_type == "longrope":  # the configuration has said it all
-        return rotary
-    rotary.attention_scaling *= rope_gain(keys_of(file))
-    if ROPE_FACTORS in tensors:
-        factors = torch.from_numpy(tensors.take(ROPE_FACTORS, rotary.inv_freq.shape).values().astype(np.float32))
-        rotary.inv_freq, rotary.original_inv_freq = rotary.inv_freq / factors, rotary.inv_freq / factors
-    return rotary
 
 
 class HasValues(Protocol):

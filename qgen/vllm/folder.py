@@ -13,8 +13,8 @@ from qgen.codegen.errors import Error
 from qgen.gguf.file import GgufFile
 from qgen.models.architectures import architecture_of
 from qgen.models.configuration import config_of
-from qgen.models.filling import rotary_of
 from qgen.models.hub import open_model
+from qgen.models.rotary import rotary_of
 from qgen.models.tensors import Tensors
 from qgen.models.tokenizing import save_tokenizer
 from qgen.models.vocabulary import Vocabulary
@@ -22,8 +22,6 @@ from qgen.runtime.cache import cache_folder
 from qgen.runtime.files import replacing, scratch_folder
 from qgen.torch.operators.keys import format_key
 from qgen.vllm import NAME
-
-_BANDS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}  # those of every Llama 3
 
 
 def point_at_folder(arguments: Any) -> None:
@@ -91,22 +89,11 @@ def _config(file: GgufFile) -> Any:
 
 
 def _rotation(file: GgufFile, model: Any, kind: Any) -> dict[str, Any]:
-    """vLLM takes no table of factors for the angles. So this finds the settings from which Llama 3's were made."""
-    config, own = model.config, model.config.rope_parameters
-    wanted, plain = rotary_of(file, Tensors(file, architecture_of(file), model), kind, config), kind(config)
-    if not isinstance(plain.rope_type, str) or _rotate_alike(plain, wanted):
-        return dict(own)
-    factors = plain.inv_freq / wanted.inv_freq
-    most, (low, high) = round(factors.max().item(), 4), _BANDS.values()
-    between = (factors > 1.001) & (factors < most / 1.001)
-    if plain.rope_type == "default" and between.any():
-        blends = (most / factors[between] - 1) / (most - 1)
-        context = ((low + (high - low) * blends) * math.tau / plain.inv_freq[between]).median().item()
-        stretch = {"rope_type": "llama3", "factor": most, "original_max_position_embeddings": round(context)}
-        config.rope_parameters = own | _BANDS | stretch
-        if _rotate_alike(kind(config), wanted):
-            return dict(config.rope_parameters)
-    raise Error(f"{file.paths[0]} scales its rotation in a way for which vLLM has no setting")
+    """vLLM takes no table of factors for the angles, but only settings."""
+    wanted = rotary_of(file, Tensors(file, architecture_of(file), model), kind, model.config)
+    if isinstance(wanted.rope_type, str) and not _rotate_alike(kind(model.config), wanted):
+        raise Error(f"{file.paths[0]} scales its rotation in a way for which vLLM has no setting")
+    return dict(model.config.rope_parameters)
 
 
 def _rotate_alike(one: Any, other: Any) -> bool:

@@ -16,7 +16,8 @@ from vllm.platforms import current_platform
 from qgen.codegen.errors import Error
 from qgen.gguf.file import GgufFile, read_gguf
 from qgen.models.architectures import EXPERT_ROLES, architecture_of
-from qgen.models.filling import dense_values, rotary_of
+from qgen.models.filling import dense_values
+from qgen.models.rotary import rotary_of
 from qgen.models.tensors import Stored, Tensors
 from qgen.runtime.weights import shared_staging
 from qgen.torch.layers import Experts

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from models import changed_model, tiny_model
 
 import qgen
@@ -34,6 +35,15 @@ def test_what_from_pretrained_would_lose_is_refused(keys, tensor, lost, qwen2, t
     with pytest.raises(qgen.Error, match=f"would lose {lost}"):
         model.save_pretrained(tmp_path / "saved")
     assert not (tmp_path / "saved").exists()
+
+
+def test_llama_3_is_saved_with_the_settings_behind_its_factors(tmp_path):
+    settings = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "original_max_position_embeddings": 8192}
+    settings |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    sizes = {"num_hidden_layers": 1, "max_position_embeddings": 1 << 17}
+    tiny_model(path := tmp_path / "m.gguf", "llama", rope_parameters=dict(settings), **sizes)
+    load_model(path, "cpu").save_pretrained(tmp_path / "saved")
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "saved").rope_parameters == settings
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
