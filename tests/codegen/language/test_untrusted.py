@@ -79,7 +79,28 @@ GREEDY_SPECS = {
     "Python": (with_level("__import__(c)"), "unknown function"),
     "source text": (with_level("c").replace("format F", 'format F"; int x;'), "expected"),
 }
+WIDE_INDEX = "field a u16", "field b u4"
+COSTLY_SPECS = {  # just within the limits, with the most characters that their decoders may have
+    "a formula of floats": (
+        with_level(
+            "t[c << 14 | a]",
+            "field a u14 per 8",
+            "table t[n < 262144, j < 1] = " + " + ".join(["(n >> j ^ n << 40) / 7"] * 12),
+            "rotate hadamard 32",
+        ),
+        1 << 16,
+    ),
+    "a million float levels": (
+        with_level(" + ".join(["(c ^ a >> 1) * v"] * 15), "field a u8", "field v e4m3"),
+        1 << 16,
+    ),
+    "a million float offsets": (
+        with_level("c", *WIDE_INDEX, 'table t = "million.txt"', "offset " + " + ".join(["t[a << 4 | b]"] * 9)),
+        1 << 24,
+    ),
+}
 TABLE_FILES = {"long.txt": (".5 " * 8 + "\n", 1 << 19), "digits.txt": ("1", 1 << 25), "huge.txt": ("1e999", 1)}
+TABLE_FILES["million.txt"] = "-.3\n", 1 << 20
 GREEDY_HEADERS = {
     "tensors": (struct.pack("<QQ", 1 << 24, 0), "at most 131072 tensors"),
     "keys": (struct.pack("<QQ", 0, 1 << 24), "65536 keys"),
@@ -89,21 +110,24 @@ GREEDY_HEADERS = {
 }
 CAPPED = """
 import json, resource, sys, qgen
+from qgen.codegen.targets.cuda.source import decoder_source
+from qgen.codegen.targets.vulkan.source import decoder_files
 resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
-def refusal(path):
+def outcome(path):
     try:
-        (qgen.read_gguf if path.endswith("gguf") else qgen.load_format)(path)
+        fmt = (qgen.read_gguf if path.endswith("gguf") else qgen.load_format)(path)
+        return max(len(decoder_source(fmt)), len(decoder_files(fmt).source))
     except qgen.Error as error:
         return str(error)
-print(json.dumps([refusal(path) for path in sys.argv[1:]]))
+print(json.dumps([outcome(path) for path in sys.argv[1:]]))
 """
 
 
-def test_greedy_files_are_refused_under_a_memory_cap(tmp_path, monkeypatch):
+def test_greedy_files_are_refused_and_costly_ones_served_under_caps_on_memory_and_time(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
     causes = {}
-    for name, (text, causes[tmp_path / f"{name}.quant"]) in GREEDY_SPECS.items():
+    for name, (text, causes[tmp_path / f"{name}.quant"]) in (GREEDY_SPECS | COSTLY_SPECS).items():
         (tmp_path / f"{name}.quant").write_text(text)
     for name, (text, count) in TABLE_FILES.items():
         (tmp_path / name).write_text(text * count)
@@ -112,8 +136,9 @@ def test_greedy_files_are_refused_under_a_memory_cap(tmp_path, monkeypatch):
             file.write(b"GGUF\3\0\0\0" + start)
             file.truncate(1 << 31)  # sparse, and large enough for what it claims
     done = subprocess.run([sys.executable, "-c", CAPPED, *causes], capture_output=True, text=True, check=True)
-    for (path, cause), refusal in zip(causes.items(), json.loads(done.stdout), strict=True):
-        assert cause in (refusal or "accepted"), path.name
+    for (path, cause), outcome in zip(causes.items(), json.loads(done.stdout), strict=True):
+        assert type(outcome) is type(cause), (path.name, outcome)
+        assert cause in outcome if isinstance(cause, str) else outcome < cause, path.name
 
 
 def test_an_embedded_spec_cannot_read_a_file(tmp_path, monkeypatch):
@@ -144,6 +169,7 @@ def test_mutated_specs():
     seeds = [MY3, *map(random_spec, range(30)), *(qgen.load_format(n).source.text for n in ("Q4_K", "TQ1_0", "Q3_K"))]
     seeds = [re.findall(r"\w+|\W", re.sub(r"#.*", "", seed)) for seed in seeds]
     extras = ["0", "-1", "4294967296", "1e39", "0.5", "row", "trit", "gray", "\0", "é", "**", "//", "9" * 30, "pow2"]
+    extras += ["<<", ">>", "^", "|", "64", "1e-45", "3e38", "e4m3", "bf16", "rotate"]
     for _ in range(1500):
         words = list(rng.choice(seeds))
         for _ in range(rng.randint(1, 2)):
