@@ -61,6 +61,7 @@ def test_the_weighted_sum_of_experts(tokens, is_normed, any_device):
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 27])
+@pytest.mark.every_back_end
 def test_a_level_that_is_not_a_number_spoils_its_own_row(tokens, device):
     fields = SMALL_FLOATS.unpack(cases.ordinary_weights(SMALL_FLOATS, 20, 512))
     x, good = gaussian_tokens(tokens, 512), qgen.Weights(SMALL_FLOATS, SMALL_FLOATS.pack(fields), device)
@@ -71,6 +72,7 @@ def test_a_level_that_is_not_a_number_spoils_its_own_row(tokens, device):
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 27])
+@pytest.mark.every_back_end
 def test_rows_of_any_size_keep_their_digits(tokens, device):
     sizes = np.float32(10) ** np.linspace(-30, 30, 21, dtype=np.float32)[:, None]
     packed = (gaussian_tokens(21, 256) * sizes).astype(ml_dtypes.bfloat16).view(np.uint8)

@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from support import UNLIKE, assert_close, assert_same_bits, matrix, vulkan_or_skip
+from support import FLOAT_FORMATS, UNLIKE, assert_close, assert_same_bits, matrix, vulkan_or_skip
 
 import qgen
 from qgen.codegen.cases import gaussian_tokens
@@ -24,9 +24,10 @@ GPUS = [Gpu("", subgroup=size, matrix=shape) for size, shape in product((8, 16, 
 GPUS.append(Gpu("", 48 << 10, 132, 32, SHAPES[1], Fragments.of(NVIDIA)))
 
 
-@pytest.mark.parametrize("name", [*UNLIKE, "IQ1_M"])
+@pytest.mark.parametrize("name", [*UNLIKE, "IQ1_M", *FLOAT_FORMATS])
 def test_every_product_has_a_plan_that_fits(name):
-    fmt, rng = qgen.load_format(name), np.random.default_rng(0)
+    fmt = qgen.parse_format(FLOAT_FORMATS[name]) if name in FLOAT_FORMATS else qgen.load_format(name)
+    rng = np.random.default_rng(0)
     for gpu, tokens in product(GPUS, (1, 2, 3, 5, 8, 9, 40, 700)):
         rows, panels, experts, gated, invariant = (int(n) for n in 2 ** rng.uniform(0, [17, 8, 9, 1.5, 1.2]))
         problem = Problem(

@@ -8,7 +8,7 @@ import sys
 import ml_dtypes
 import numpy as np
 import pytest
-from support import ROOT, UNLIKE_ON_VULKAN, assert_same_bits, format_from, vulkan_or_skip
+from support import FLOAT_FORMATS, ROOT, UNLIKE_ON_VULKAN, assert_same_bits, format_from, spec_of, vulkan_or_skip
 
 import qgen
 from qgen.codegen.targets.vulkan import shaders
@@ -31,7 +31,11 @@ def tool(name):
 def test_the_short_list_of_formats_covers_every_strategy():
     def strategies(names):
         found = [VULKAN.lower(qgen.load_format(name)).strategy for name in names]
-        return {(strategy.title, strategy.table and strategy.table.width) for strategy in found}
+        return {
+            (strategy.title, strategy.table and strategy.table.width)
+            for strategy in found
+            if strategy.title not in FLOAT_FORMATS
+        }
 
     assert strategies(UNLIKE_ON_VULKAN) == strategies(qgen.format_names())
 
@@ -43,6 +47,11 @@ def test_every_kind_of_shader_is_valid_and_reads_nothing_uninitialized(monkeypat
     matrices = [Problem(qgen.load_format("IQ2_XS"), 4096, 14336, 1)]
     usual = export.shaders_of(export.plans_of(matrices, [*TYPICAL.values(), INTO_FRAGMENTS]))
     kinds = {(one.file, one.threads, *(name for name, value in one.constants if value)): one for one in usual}
+    rotated_floats = qgen.parse_format(
+        spec_of("t[c]", "table t = [-1, 0.3]", "field c u1 per 1", "rotate hadamard 128")
+    )
+    plans = export.plans_of([Problem(rotated_floats, 4096, 14336, 1)], [INTO_FRAGMENTS])
+    kinds |= {one.file: one for one in export.shaders_of(plans)[::-1]}
     for shader in (*kinds.values(), shaders.READ_ONLY, shaders.fragments(fragments.SHAPE, 32)):
         subprocess.run(validate, input=compiler.build(shader), check=True)
 
@@ -111,6 +120,7 @@ def test_the_cases_at_each_subgroup_size_under_the_validation_layer(bits, chosen
     formats = "f16 or ragged" if bits == 256 else "(f16 and Q4_K) or (ragged and Q4_0)"  # no other test has 512
     cases = f"{formats} or lopsided or twice or no_expert or (a_norm_first and 288) or (weighted_sum and 14-4)"
     files = (f"tests/runtime/test_{name}.py" for name in ("products", "experts", "fusion"))
-    printed += rerun("-m", "pytest", "-qs", *files, "-k", f"vulkan and {chosen} and ({cases})", **width)
+    files = *files, "tests/runtime/vulkan/test_floats_and_rotations.py"
+    printed += rerun("-m", "pytest", "-qs", *files, "-k", f"vulkan and {chosen} and ({cases}) or spans", **width)
     assert "Validation" not in printed
     assert "skipped" not in printed
