@@ -52,18 +52,19 @@ class Rounder(NamedTuple):
         return packed
 
 
-def decode_into(weights: Tensor, fmt: Format, packed: Array) -> None:
+def decode_into(weights: Tensor, fmt: Format, packed: Array, factor: float = 1) -> None:
     """Overwrites a matrix or a stack of them, which is decoded on its own device."""
     stored = Stored(*Packed(fmt, packed, weights.device).operands())
     for index, matrix in enumerate(weights if weights.ndim > 2 else [weights]):
         for rows, values in stored.slabs(index, torch.float32):
-            matrix[rows] = values
+            matrix[rows] = values if factor == 1 else values * factor
 
 
-def measured(fmt: Format, packed: Array, aim: Tensor, moments: Tensor) -> Converted:
+def measured(fmt: Format, packed: Array, aim: Tensor, moments: Tensor, factor: float = 1) -> Converted:
     """With the mean squares of the outputs' error and of the outputs, from a sample of the rows."""
     rows = spread(len(packed), _SAMPLED_ROWS)
     exact = aim[torch.from_numpy(rows)]
     missed = torch.from_numpy(fmt.dequantize(packed[rows])).to(exact) - exact
     error, energy = (float(((values @ moments) * values).sum(dim=1).mean()) for values in (missed, exact))
-    return Converted(packed, max(error, 0) * len(packed), max(energy, 0) * len(packed))
+    size = len(packed) * factor**2
+    return Converted(packed, max(error, 0) * size, max(energy, 0) * size)

@@ -29,6 +29,10 @@ class Target(NamedTuple):
     format: Format
     importance: Tensor | None = None  # [matrices, columns]
     as_input: Tensor | None = None  # for an output layer that is the embedding too: the moments of that other role
+    side_scale: Sequence[float] = ()  # if it gets one: for each matrix, the factor that its stored weights lack
+
+    def factor(self, index: int) -> float:
+        return self.side_scale[index] if self.side_scale else 1
 
 
 @dataclass
@@ -159,7 +163,8 @@ class _Sequence:
         paths = [self.pending.pop(module)["weight"] for module in group]
         for path, result in zip(paths, self._rounded(paths, sums, 0), strict=True):
             if self.pending:
-                decode_into(self._changeable(path), self.targets[path].format, result.packed)
+                target = self.targets[path]
+                decode_into(self._changeable(path), target.format, result.packed, target.factor(0))
             self.receive(path, result)
 
     def _quantize_experts(self, module: Any, original: Tensor, x: Tensor, ids: Tensor, shares: Tensor) -> None:
@@ -173,7 +178,8 @@ class _Sequence:
             sums = Sums(_stacked([self.matrices[path].weights[expert] for path in paths]))
             sums.add(ours, theirs)
             for path, result in zip(paths, self._rounded(paths, sums, expert, prior), strict=True):
-                decode_into(self._changeable(path)[expert], self.targets[path].format, result.packed)
+                target = self.targets[path]
+                decode_into(self._changeable(path)[expert], target.format, result.packed, target.factor(expert))
                 results.setdefault(path, []).append(result)
 
         for expert in range(len(down.weights)):
@@ -198,13 +204,15 @@ class _Sequence:
         aim, moments = sums.finish(first.name, importance, first.as_input)
         heights = [self.matrices[path].weights.shape[-2] for path in paths]
         aims = dict(zip(paths, torch.split(aim, heights), strict=True))
+        factors = {path: self.targets[path].factor(index) for path in paths}
+        aims |= {path: aims[path] / factor for path, factor in factors.items() if factor != 1}
         for fmt in dict.fromkeys(self.targets[path].format for path in paths):
             alike = [path for path in paths if self.targets[path].format == fmt]
             names = " or ".join(dict.fromkeys(self.targets[path].name for path in alike))
             packed = self.rounder.pack(names, fmt, _stacked([aims[path] for path in alike]), moments)
             for path in alike:
                 own, packed = np.split(packed, [len(aims[path])])
-                results[path] = measured(fmt, own, aims[path], moments)
+                results[path] = measured(fmt, own, aims[path], moments, factors[path])
         return [results[path] for path in paths]
 
     def _changeable(self, path: str) -> Tensor:
