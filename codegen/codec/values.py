@@ -31,6 +31,15 @@ def pack_values(spec: Spec, values: Mapping[str, Any]) -> Array:
     return rows.pack(spec, {name: _raw(spec.fields[name], own) for name, own in values.items()})
 
 
+def plain_dtype(spec: Spec) -> np.dtype[Any] | None:
+    """The dtype of a format that is nothing but one float for each weight."""
+    field, *others = spec.fields.values()
+    is_bare = (
+        not others and not spec.offset and spec.rotation == 1 and (str(spec.scale), spec.level.op) == ("1", "name")
+    )
+    return FLOAT_DTYPES.get(field.type) if is_bare and field.per == 1 else None
+
+
 def real_numbers(what: str, values: Any) -> Array:
     """As a NumPy array of at least one dimension, of integers, float32 or float64."""
     try:

@@ -78,7 +78,10 @@ class Calibration:
         importance = importance_of(outcome.step.tensor, self._imatrix)
         is_tied = self.hollow.is_tied and matrix_at(self.hollow.model, path).module is self.hollow.output
         given = None if importance is None else torch.tensor(importance)
-        return Target(outcome.entry.name, outcome.step.target, given, self.survey.as_input if is_tied else None)
+        factors = outcome.step.side_scale.factors.tolist() if outcome.step.side_scale else ()
+        return Target(
+            outcome.entry.name, outcome.step.target, given, self.survey.as_input if is_tied else None, factors
+        )
 
     @contextmanager
     def _within_memory(self) -> Iterator[None]:

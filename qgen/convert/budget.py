@@ -16,6 +16,7 @@ from qgen.convert.mixes import Assignment, weight_matrices
 from qgen.convert.model import plan_conversion
 from qgen.convert.recipe import Target, recipe
 from qgen.convert.rules import count_of, of_kind
+from qgen.convert.side_scales import standing_alone
 from qgen.gguf.file import GgufFile, Tensor
 from qgen.gguf.imatrix import estimated_for_output, importance_of
 from qgen.runtime.verify.checks import spread
@@ -176,11 +177,13 @@ def _costs(
 
     def slab(fmt: Format, names: list[str]) -> slabs.Slab:
         values, weights = (np.concatenate([samples[name][part] for name in names]) for part in (1, 2))
-        return slabs.Slab(f"{names[0]}, or another of its width", values.astype(np.float32), weights, fmt)
+        return slabs.Slab(
+            f"{names[0]}, or another of its width", values.astype(np.float32), weights, standing_alone(fmt)
+        )
 
     costs: dict[str, dict[Format | None, float]] = {name: {None: 0} for name in samples}
     with closing(slabs.convert_all((slab(fmt, names) for (fmt, _), names in pools.items()), device, threads)) as done:
         for ((fmt, _), names), (packed, _, _) in zip(pools.items(), done, strict=True):
-            for name, stored in zip(names, np.split(fmt.dequantize(packed), len(names)), strict=True):
+            for name, stored in zip(names, np.split(standing_alone(fmt).dequantize(packed), len(names)), strict=True):
                 costs[name][fmt] = float((samples[name].weights * (stored - samples[name].values) ** 2).sum())
     return {name: np.array([costs[name][fmt] for fmt in options[name]]) for name in samples}

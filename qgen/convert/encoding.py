@@ -52,8 +52,11 @@ def encode_gguf(
 
 def _encoded(outcome: Outcome, fmt: Format, encoder: Encoder) -> Array:
     """Calls the encoder, checks what it returns, and measures the error."""
-    tensor = outcome.step.tensor
-    packed = encoder(tensor.name, tensor.dequantize())
+    tensor, side_scale = outcome.step.tensor, outcome.step.side_scale
+    weights = tensor.dequantize()
+    if side_scale:
+        weights /= side_scale.factors.reshape(*tensor.shape[:-2], 1, 1)
+    packed = encoder(tensor.name, weights)
     try:
         columns = columns_of(fmt, packed)
     except Error as error:
@@ -61,10 +64,11 @@ def _encoded(outcome: Outcome, fmt: Format, encoder: Encoder) -> Array:
     if (shape := (*packed.shape[:-1], columns)) != tensor.shape:
         raise Error(f"the encoder's result for {tensor.name} has weights of the shape {shape}, not {tensor.shape}")
     rows = packed.reshape(-1, packed.shape[-1])
-    for which in row_runs(tensor.shape):
-        exact, stored = tensor.rows(which).astype(np.float64), fmt.dequantize(rows[which])
+    for run in row_runs(tensor.shape):
+        exact, stored = tensor.rows(run).astype(np.float64), fmt.dequantize(rows[run])
         if not np.isfinite(stored).all():
             raise Error(f"the encoder's result for {tensor.name} holds a NaN or an infinity")
+        stored *= side_scale.of_rows(run) if side_scale else 1
         outcome.squared_error += float(np.square(stored - exact).sum())
         outcome.energy += float(np.square(exact).sum())
     return np.ascontiguousarray(rows)

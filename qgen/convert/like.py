@@ -4,7 +4,7 @@ from gguf import GGMLQuantizationType as TypeId
 from gguf import Keys
 
 from qgen.codegen.errors import Error
-from qgen.codegen.format import Format
+from qgen.codegen.format import Format, format_with_id
 from qgen.convert.mixes import Assignment, weight_matrices
 from qgen.convert.rules import architecture
 from qgen.gguf.file import GgufFile
@@ -38,4 +38,4 @@ def _type_in(other: GgufFile, name: str) -> Format | TypeId:
     tensor = other[name].unscaled
     if not tensor.holds_floats:
         raise Error(f"{other.paths[0]} gives {name} a type that qgen cannot convert it to: {tensor.type_name}")
-    return tensor.format or TypeId(tensor.type_id)
+    return tensor.format or format_with_id(tensor.type_id) or TypeId(tensor.type_id)

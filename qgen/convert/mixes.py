@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as TypeId
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, built_in_data, format_names, is_built_in, load_format
 from qgen.convert.rules import Request, architecture, matches_any, rules_in
+from qgen.convert.side_scales import can_have_side_scale, format_for_the_others, needs_side_scale
 from qgen.gguf.file import GgufFile, Tensor
 
 _SMALL = 32  # a matrix with fewer rows or columns is left alone, except by llama.cpp's mixes
@@ -79,6 +80,9 @@ def raised_formats(model: GgufFile, asked: Format, has_imatrix: bool) -> dict[st
         for name in rule.names(request, formats):
             if fmt.bits_per_weight > formats[name].bits_per_weight:
                 formats[name] = fmt
+    if needs_side_scale(asked):
+        lacking = [one.name for one in request.matrices if not can_have_side_scale(model, one)]
+        formats |= {name: format_for_the_others() for name in lacking if formats[name] == asked}
     return {name: fmt for name, fmt in formats.items() if fmt != asked}
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,7 +52,9 @@ class Conversion:
 
     @property
     def entries(self) -> list[Entry]:
-        return [outcome.entry for outcome in self.outcomes]
+        """Each tensor's, and behind it that of its new side scale."""
+        pairs = ((outcome, outcome.step.side_scale) for outcome in self.outcomes)
+        return [part.entry for pair in pairs for part in pair if part]
 
     @property
     def size(self) -> int:
@@ -67,7 +69,9 @@ class Conversion:
 def plan_conversion(model: GgufFile, steps: Sequence[Step], imatrix: Imatrix, kind: int | None = None) -> Conversion:
     """`kind` is the file's general.file_type. By default, it is that of the type which most weights are to get."""
     ids = gguf_formats.type_ids(step.stored for step in steps if isinstance(step.stored, Format))
-    outcomes = [Outcome(step, _entry(step, ids), _importance(step, imatrix)) for step in steps]
+    replaced = {step.side_scale.entry.name for step in steps if step.side_scale}
+    kept = [step for step in steps if step.tensor.name not in replaced]
+    outcomes = [Outcome(step, _entry(step, ids), _importance(step, imatrix)) for step in kept]
     metadata = _metadata(model, ids, file_type(_main_type(steps)) if kind is None else kind)
     return Conversion(outcomes, metadata, model.alignment)
 
@@ -98,7 +102,8 @@ def _entry(step: Step, ids: dict[Format, int]) -> Entry:
     tensor, stored = step.tensor, step.stored
     if isinstance(stored, Format):
         return Entry(tensor.name, tensor.shape, ids[stored], stored.row_bytes(tensor.shape[-1]))
-    return Entry(tensor.name, tensor.shape, stored, tensor.shape[-1] * PLAIN_TYPES[stored].itemsize)
+    row_bytes = tensor.packed.shape[-1] if step.target is None else tensor.shape[-1] * PLAIN_TYPES[stored].itemsize
+    return Entry(tensor.name, tensor.shape, stored, row_bytes)
 
 
 def _slabs(outcome: Outcome, size: int) -> Iterator[slabs.Slab]:
@@ -109,11 +114,18 @@ def _slabs(outcome: Outcome, size: int) -> Iterator[slabs.Slab]:
     for run in slabs.row_runs(tensor.shape, size):
         matrices = np.arange(run.start, run.stop) * (1 if importance is None else len(importance)) // rows
         chosen = None if importance is None else importance[matrices if matrices[0] < matrices[-1] else matrices[0]]
-        yield slabs.Slab(tensor.name, tensor.rows(run), chosen, target)
+        factors = side_scale.of_rows(run) if (side_scale := outcome.step.side_scale) else None
+        yield slabs.Slab(tensor.name, tensor.rows(run), chosen, target, factors)
 
 
-def _pieces(
-    outcome: Outcome, converted: Generator[slabs.Converted, None, None], advance: Callable[[int], None]
+def _pieces(outcome: Outcome, converted: Iterator[slabs.Converted], advance: Callable[[int], None]) -> Iterator[Array]:
+    yield from _own_pieces(outcome, converted, advance)
+    if outcome.step.side_scale:
+        yield outcome.step.side_scale.stored()
+
+
+def _own_pieces(
+    outcome: Outcome, converted: Iterator[slabs.Converted], advance: Callable[[int], None]
 ) -> Iterator[Array]:
     if outcome.encode:
         yield outcome.encode()

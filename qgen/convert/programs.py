@@ -5,7 +5,7 @@ from typing import Any
 
 from gguf import GGMLQuantizationType, LlamaFileType
 
-from qgen.codegen.format import Format, as_built_in, built_in_data, is_built_in
+from qgen.codegen.format import Format, as_built_in, built_in_data, format_with_id, is_built_in
 
 _DATA = "programs.toml"
 
@@ -14,6 +14,8 @@ def file_type(stored: Format | int) -> int | None:
     """The general.file_type of a model that is mostly in a format, or in the plain numbers of a type id."""
     if isinstance(stored, Format):
         return int(_facts(stored)["file_type"]) if _facts(stored) else None
+    if fmt := format_with_id(stored):
+        return file_type(fmt)
     name = GGMLQuantizationType(stored).name
     return LlamaFileType.__members__.get(f"MOSTLY_{name}", LlamaFileType.__members__.get(f"ALL_{name}"))
 

@@ -13,6 +13,7 @@ from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, as_built_in, format_names, load_format
 from qgen.codegen.language.expressions import Array
 from qgen.convert.mixes import Assignment, raised_formats, weight_matrices
+from qgen.convert.side_scales import SideScale, can_have_side_scale, needs_side_scale
 from qgen.gguf.file import GgufFile, Tensor
 from qgen.gguf.imatrix import estimated_for_output, importance_of
 
@@ -26,6 +27,7 @@ class Step(NamedTuple):
     note: str
     asked: Target  # what the user named for it; the target may have more bits, or a smaller block
     estimate: Array | None = None  # [1, columns]: its importance, unless an importance matrix has it
+    side_scale: SideScale | None = None  # a new one, which its target needs
 
     @property
     def stored(self) -> Format | int:
@@ -82,7 +84,16 @@ def recipe(
         _step(tensor.unscaled, asked.get(name), raised.get(name), fallbacks.get(name)) for name, tensor in model.items()
     ]
     estimates = {} if pure else estimated_for_output(model)
-    return [step._replace(estimate=importance_of(step.tensor, estimates)) for step in steps]
+    return [_with_side_scale(model, step)._replace(estimate=importance_of(step.tensor, estimates)) for step in steps]
+
+
+def _with_side_scale(model: GgufFile, step: Step) -> Step:
+    if not isinstance(step.target, Format) or not needs_side_scale(step.target):
+        return step
+    if can_have_side_scale(model, step.tensor):
+        return step._replace(side_scale=SideScale(model, step.tensor, step.target))
+    lack = "llama.cpp applies no side scale to it, so small weights lose digits"
+    return step._replace(note="; ".join(filter(None, (step.note, lack))))
 
 
 def _meant(target: Target) -> Target:
@@ -107,7 +118,7 @@ def _step(tensor: Tensor, asked: Target, raised: Format | None, fallback: Format
 @lru_cache(maxsize=64)
 def substitute(wish: Format, columns: int) -> Format | None:
     """Of llama.cpp's formats with the smallest block, about the smallest that is as accurate as the wish."""
-    formats = [fmt for fmt in map(load_format, format_names()) if fmt.id in set(TypeId)]
+    formats = [fmt for fmt in map(load_format, format_names()) if fmt.id in set(TypeId) and not needs_side_scale(fmt)]
     block = min(fmt.block for fmt in formats)
     good = [fmt for fmt in formats if fmt.block == block and not columns % block and _error(fmt) <= _error(wish)]
     least = min((fmt.bits_per_weight for fmt in good), default=0)

@@ -8,6 +8,7 @@ from typing import Protocol
 from qgen.codegen.format import Format
 from qgen.codegen.language.expressions import Array
 from qgen.convert import slabs
+from qgen.convert.side_scales import standing_alone
 from qgen.gguf.imatrix import Imatrix, Named, importance_of
 from qgen.runtime.verify.checks import spread
 
@@ -38,4 +39,4 @@ def sampled_slabs(fmt: Format, tensors: Sequence[Sampled], imatrix: Imatrix) -> 
         count = math.prod(tensor.shape[:-1])
         rows, importance = spread(count, max(_LEAST_ROWS, round(share * count))), importance_of(tensor, imatrix)
         of_rows = None if importance is None else importance[rows // tensor.shape[-2]]
-        yield slabs.Slab(tensor.name, tensor.rows(rows), of_rows, fmt)
+        yield slabs.Slab(tensor.name, tensor.rows(rows), of_rows, standing_alone(fmt))

@@ -31,6 +31,7 @@ class Slab(NamedTuple):
     values: Array  # [rows, columns]
     importance: Array | None
     target: Format | int
+    factors: Array | None = None  # [rows, 1]: a format's side scale, which the stored weights lack
 
 
 class Converted(NamedTuple):
@@ -51,9 +52,12 @@ def convert(slab: Slab, cupy: Any = None) -> Converted:
         if isinstance(target, Format):
             with np.errstate(over="ignore"):  # the quantizer refuses an infinity
                 values = values if cupy and values.dtype == np.float16 else values.astype(np.float32, copy=False)
-            packed = target.quantize(cupy.asarray(values) if cupy else values, slab.importance)
+            aim = values if slab.factors is None else values / slab.factors
+            packed = target.quantize(cupy.asarray(aim) if cupy else aim, slab.importance)
             packed = packed.get() if cupy else packed
             stored = target.dequantize(packed[::every])
+            if slab.factors is not None:
+                stored *= slab.factors[::every]
         else:
             with np.errstate(over="ignore"):
                 floats = values.astype(PLAIN_TYPES[target])

@@ -14,6 +14,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as TypeId
 from gguf import Keys
 
+from qgen.codegen.codec.values import plain_dtype
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, format_with_id
 from qgen.codegen.language.expressions import Array
@@ -45,6 +46,10 @@ class Tensor:
         self.name, self.shape, self.type_id = entry.name, entry.shape, entry.type_id
         self._dtype = PLAIN_TYPES.get(entry.type_id)
         self._format = own_formats.get(entry.type_id) or format_with_id(entry.type_id) if self._dtype is None else None
+        self._type_name = self._format and self._format.name
+        is_ragged = self._format and entry.type_id not in own_formats and self.shape[-1] % self._format.block
+        if self._format and is_ragged and (dtype := plain_dtype(self._format)) is not None:
+            self._format, self._dtype = None, dtype  # other programs give such a type a block of one weight
         self._header, self._offset = header, entry.offset
         self._row_bytes = self._stored_row_bytes() if self.is_known else 0
         self._size = math.prod(self.shape[:-1]) * self._row_bytes
@@ -69,8 +74,8 @@ class Tensor:
 
     @property
     def type_name(self) -> str:
-        if self._format:
-            return self._format.name
+        if self._type_name:
+            return self._type_name
         return TypeId(self.type_id).name if self.is_known else f"unknown id {self.type_id}"
 
     @property
@@ -106,6 +111,8 @@ class Tensor:
         if self.format:
             return self.format.dequantize(packed)
         values = packed.view(np.dtype(self._dtype))
+        if self._type_name:  # few libraries know floats of 8 bits
+            values = values.astype(np.float32)
         return values if self._factors is None else values.astype(np.float32) * self._row_factors(which)
 
     def _packed_rows(self, which: slice | Array) -> Array:

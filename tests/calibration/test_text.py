@@ -88,6 +88,14 @@ def test_a_text_beats_its_importance_matrix(kind, run, tmp_path):
     assert not list(tmp_path.glob(".qgen*"))
 
 
+def test_a_text_serves_a_format_with_a_side_scale_too(run, tmp_path):
+    write_kind("fused experts", tmp_path)
+    divergence, options = divergences("m.gguf", TEXT[:1600], TEXT[1600:]), ("--format", "F8_E4M3")
+    run("quantize", "m.gguf", "plain.gguf", *options)
+    run("quantize", "m.gguf", "out.gguf", *options, "--text", "text.txt", "--device", "cpu")
+    assert divergence("out.gguf") < 0.7 * divergence("plain.gguf")
+
+
 def test_a_real_model_is_better_on_another_kind_of_text(run):
     source, studied = real_model("distilbert/distilgpt2"), english(5200)
     Path("text.txt").write_text(studied)

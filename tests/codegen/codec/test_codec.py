@@ -28,17 +28,18 @@ def test_the_meaning_of_stored_bytes_never_changes(fmt):
     assert fingerprint(fmt) == PINS[fmt.name]
 
 
-@published
-def test_upstreams_vectors(fmt):
+@pytest.mark.parametrize("name", [name for name in PINS if name != "F8_E4M3"])  # test_fp8.py asks upstream itself
+def test_upstreams_vectors(name):
+    fmt = qgen.load_format(name)
     vectors = np.load(shared(f"formats/vectors/{fmt.name}.npz"))
     sizes = [vectors[key] for key in ("type_id", "block_weights", "block_bytes", "header_bytes")]
     assert [fmt.id, fmt.block, fmt.storage.size, fmt.header.size] == sizes
     if "real_matmul" in vectors:
-        for name in ("real", "random"):
-            np.testing.assert_allclose(fmt.dequantize(vectors[f"{name}_packed"]), vectors[f"{name}_matmul"], rtol=3e-7)
+        for kind in ("real", "random"):
+            np.testing.assert_allclose(fmt.dequantize(vectors[f"{kind}_packed"]), vectors[f"{kind}_matmul"], rtol=3e-7)
     else:
-        for name in ("real", "random", "edge"):
-            assert_same_bits(fmt.dequantize(vectors[f"{name}_packed"]), vectors[f"{name}_values"])
+        for kind in ("real", "random", "edge"):
+            assert_same_bits(fmt.dequantize(vectors[f"{kind}_packed"]), vectors[f"{kind}_values"])
     assert_same_bits(fmt.pack(fmt.unpack(vectors["real_packed"])), vectors["real_packed"])
 
 

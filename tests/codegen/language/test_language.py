@@ -113,4 +113,4 @@ def test_built_in_formats_are_named_after_their_files_and_described():
     assert [fmt.name for fmt in formats] == qgen.format_names()
     assert all(fmt.description for fmt in formats)
     ids = [fmt.id for fmt in formats if fmt.id is not None]
-    assert len(set(ids)) == len(ids) >= 41
+    assert len(set(ids)) == len(ids) >= 42

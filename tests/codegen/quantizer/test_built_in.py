@@ -15,6 +15,9 @@ from qgen.codegen.quantizer import chunks
 from qgen.codegen.quantizer.planning.plan import plans
 from qgen.codegen.quantizer.planning.readings import span_size
 
+SCALED = [fmt for fmt in every_format.args[1] if fmt.scale.names()]  # the others only round to the nearest level
+with_a_scale = pytest.mark.parametrize("fmt", SCALED, ids=lambda fmt: fmt.name)
+
 
 def gaussian(rows=4, columns=512):
     return 0.02 * gaussian_tokens(rows, columns)
@@ -41,7 +44,7 @@ def test_errors_against_upstreams_on_a_real_layer():
         assert np.log(list(ratios.values())).mean() < 0
 
 
-@every_format
+@with_a_scale
 def test_gaussian_weights_come_near_the_bound_for_their_bits(fmt):
     book = fmt.codebook
     code_bits = np.log2(len(book.storable_codes)) / book.width + (
@@ -50,7 +53,7 @@ def test_gaussian_weights_come_near_the_bound_for_their_bits(fmt):
     assert error(fmt, gaussian()) < 2 * 2**-code_bits
 
 
-@every_format
+@with_a_scale
 def test_importance_moves_the_error_to_other_columns(fmt):
     importance = np.random.default_rng(0).lognormal(0, 2, 512)
     assert error(fmt, gaussian(8), importance) < error(fmt, gaussian(8), measure=importance)
@@ -86,7 +89,7 @@ def test_ternary_weights_are_kept_exactly(name):
     np.testing.assert_array_equal(restored(qgen.load_format(name), values), values)
 
 
-@every_format
+@with_a_scale
 def test_extreme_weights_are_refused_or_stored_finite(fmt):
     for size in (1e-44, 1e-30, 1e6, 1e12, 3e37):
         values = size * gaussian_tokens(2, 256)
@@ -147,7 +150,7 @@ def test_a_few_values_among_zeros_leave_the_zeros_exact(name):
     assert not restored(qgen.load_format(name), values)[values == 0].any()
 
 
-@every_format
+@with_a_scale
 def test_it_is_regular_and_so_skips_the_slow_candidates(fmt):
     assert [plan.is_regular for plan in plans(np, fmt, span_size(fmt, 512))] == [True]
 

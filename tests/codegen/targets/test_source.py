@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from support import MY3, ROOT, UNLIKE, every_format, format_from
+from support import FLOAT_FORMATS, MY3, ROOT, UNLIKE, every_format, format_from
 
 import qgen
 from qgen.cli.build import source_files
@@ -43,7 +43,7 @@ def test_the_short_list_of_formats_covers_every_strategy():
     def strategies(names):
         return {CUDA.lower(qgen.load_format(name)).strategy.title for name in names}
 
-    assert strategies(UNLIKE) == strategies(qgen.format_names())
+    assert strategies(UNLIKE) == strategies(qgen.format_names()) - set(FLOAT_FORMATS)
 
 
 def test_a_specs_comments_stay_out_of_its_source(tmp_path):
