@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from qgen.codegen.errors import Error
 from qgen.codegen.format import Format, load_format
 from qgen.convert.recipe import matches, substitute
+from qgen.convert.side_scales import standing_alone
 from qgen.convert.slabs import CPU_WEIGHTS, GPU_WEIGHTS, Converted, Slab, convert, on_gpu
 from qgen.torch.adapters import decode_stored_copy
 from qgen.torch.dense_output import DenseOutputLayer
@@ -42,7 +43,7 @@ def quantize_model(
     which the layers are quantized with error feedback. The search runs on `device`. If anything is refused, the model
     is left as it was.
     """
-    fmt = format if isinstance(format, Format) else load_format(format)
+    fmt = standing_alone(format if isinstance(format, Format) else load_format(format))
     modules = dict(model.named_modules(remove_duplicate=False))
     patterns, importance = [skip] if isinstance(skip, str) else list(skip), importance or {}
     _check_names(modules, patterns, importance)

@@ -47,6 +47,12 @@ def test_a_name_that_means_nothing_is_refused(options, cause):
     assert not bytes_of(model)
 
 
+def test_a_format_without_a_scale_gets_one_for_each_row():
+    dense, x = nn.Linear(64, 8, bias=False).requires_grad_(False), torch.eye(64)
+    dense.weight *= 1e-4
+    assert (quantize_model(dense, "F8_E4M3")(x) - dense(x)).norm() < 0.03 * dense(x).norm()
+
+
 def test_a_layer_is_quantized_in_slabs_to_the_same_bytes(monkeypatch):
     monkeypatch.setattr(swapping, "CPU_WEIGHTS", 1 << 13)  # the layer is 64 slabs, as one of 8192 x 8192 would be
     layer, importance = nn.Linear(512, 1024, dtype=torch.bfloat16), torch.rand(512)
