@@ -7,8 +7,10 @@ the weights, rounds each field once, and takes the nearest codes. Its arrays hol
 import random
 import re
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import chain
 
+import ml_dtypes
 import numpy as np
 
 BLOCK, COLUMNS = 256, 512
@@ -90,6 +92,37 @@ OFFSETS = {
     "steps of the scale's float": ("d * m", ["m i8 F = M/d"], "none"),
 }
 
+# The same with float levels, the narrow float types, tables of floats and the operators on bits.
+NARROW = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
+NARROW = {kind: np.arange(256, dtype=np.uint8).view(dtype).astype(np.float64) for kind, dtype in NARROW.items()}
+FP6 = np.arange(64, dtype=np.uint8).view(ml_dtypes.float6_e3m2fn).astype(np.float64)
+TABLES = {"bell": BELL, "tiny": [level / 1e3 for level in BELL], "fp6": FP6.tolist(), "shares": [0.3, 0.55, 0.8, 1.0]}
+FLOAT_CODES = {
+    "e4m3": ("e4m3", "code", NARROW["e4m3"]),
+    "e5m2": ("e5m2", "code", NARROW["e5m2"]),
+    "fp6": ("u6", "fp6[code]", FP6),
+    "tiny": ("u4", "tiny[code]", TABLES["tiny"]),
+    "halves": ("u4", "code - 7.5", np.arange(16) - 7.5),
+    "inverses": ("i4", "8 / code", [np.nan, *(8 / code for code in (*range(1, 8), *range(-8, 0)))]),
+    "shuffled": ("u3", "((code ^ code >> 1) << 1 | 1) - 8", [-7, -5, -1, -3, 5, 7, 3, 1]),
+}
+FLOAT_SCALES = {
+    "microscaling": ("pow2(s - 127)", ["s u8 F = ceil(log2(S)) + 127"], None),
+    "bf16": ("d", ["d bf16 F = S"], None),
+    "bf16 steps": ("d * s", ["d bf16 C = top(S)/63", "s u6 F = S/d"], None),
+    "e4m3 steps": ("d * s", ["d f32 C = top(S)/448", "s e4m3 F = S/d"], None),
+    "e5m2 steps": ("d * s", ["d bf16 C = top(S)/57344", "s e5m2 F = S/d"], None),
+    "listed steps": ("d * shares[s]", ["d f32 C = top(S)", "s u2 F = ceil(4*S/d - 1.2)"], None),
+    "shifted steps": ("d * (1 << s)", ["d f32 C = top(S)/8", "s u2 F = ceil(log2(S/d) - 0.01)"], None),
+    "joined steps": ("d * (s << 1 | 1)", ["d f32 C = top(S)/31", "s u4 F = (S/d - 1)/2"], None),
+}
+FLOAT_OFFSETS = {
+    "bf16": ("m", ["m bf16 F = M"], "none"),
+    "e4m3": ("m", ["m e4m3 F = M"], "none"),
+    "e5m2 steps": ("e * m", ["e bf16 C = peak(M)/57344", "m e5m2 F = M/e"], "none"),
+}
+_CODES, _SCALES, _OFFSETS = CODES | FLOAT_CODES, SCALES | FLOAT_SCALES, OFFSETS | FLOAT_OFFSETS
+
 # Forms whose fields serve both: the scale, the offset and the fields. R is the range of the levels.
 JOINT = {
     "ends": ("(hi - lo) / {R}", "lo", ["lo f16 F = M", "hi f16 F = M + R*S"]),
@@ -135,32 +168,39 @@ class Member:
     code: str
     scale_spans: tuple
     offset_spans: tuple
+    rotation: int = 1
 
     def __str__(self):
-        return f"{self.scale} {self.scale_spans}; {self.offset} {self.offset_spans}; {self.code}"
+        turn = f"; rotated by {self.rotation}" * (self.rotation > 1)
+        return f"{self.scale} {self.scale_spans}; {self.offset} {self.offset_spans}; {self.code}" + turn
 
     @property
     def levels(self):
-        return np.array(CODES[self.code][2])
+        """Those of the raw codes, with NaN for any that is not finite."""
+        levels = np.array(_CODES[self.code][2])
+        return levels if np.isfinite(levels).all() else np.where(np.isfinite(levels), levels, np.nan)
 
     @property
     def text(self):
-        kind, level, _ = CODES[self.code]
+        kind, level, _ = _CODES[self.code]
         scale, offset = self._expressions()
         lines = [f"field {name} {kind} per {per}" for name, kind, per, _ in chain(*self._fields())]
-        lines += [f"table bell = {BELL}"] * (self.code == "bell")
+        lines += [f"table {name} = {values}" for name, values in TABLES.items() if f"{name}[" in level + scale]
+        lines += [f"rotate hadamard {self.rotation}"] * (self.rotation > 1)
         lines += [f"level {level} - z"] if offset == "level" else [f"level {level}", f"offset {offset}" * bool(offset)]
         return "\n".join(["format F", f"block {BLOCK}", f"field code {kind} per 1", f"scale {scale}", *lines, ""])
 
     def without_a_field(self):
         if self.offset is None:
             return []
-        scale, offset = SCALES[self.scale][2], OFFSETS[self.offset][2]
+        scale, offset = _SCALES[self.scale][2], _OFFSETS[self.offset][2]
         return [replace(self, scale=scale)] * bool(scale) + [replace(self, offset=offset)] * bool(offset)
 
     def plainly_rounded(self, values):
         """The raw fields, for `Format.pack`."""
-        values, levels = values.astype(np.float64), self.levels
+        turn = reduce(np.kron, [[[1, 1], [1, -1]]] * int(np.log2(self.rotation)), np.eye(1)) / self.rotation**0.5
+        values = (values.reshape(-1, self.rotation) @ turn).reshape(values.shape)
+        levels = self.levels[np.isfinite(self.levels)]
         (scale_text, offset_text), (scale_fields, offset_fields) = self._expressions(), self._fields()
         per = scale_fields[-1][2]
         low = _pooled(np.min, values, offset_fields[-1][2] if offset_fields else per)
@@ -177,13 +217,13 @@ class Member:
         names["M"] = low - scale * levels.min()
         _round(offset_fields, names, raws)
         offset = -scale * names["z"] if offset_text == "level" else _evaluate(offset_text or "0", names)
-        misses = scale[..., None] * levels + (offset - values)[..., None]
-        return raws | {"code": np.abs(misses).argmin(axis=-1)}
+        misses = scale[..., None] * self.levels + (offset - values)[..., None]
+        return raws | {"code": np.nanargmin(np.abs(misses), axis=-1)}
 
     def _expressions(self):
         if self.offset is None:
             return [text.format(R=np.ptp(self.levels)) for text in JOINT[self.scale][:2]]
-        scale, offset = SCALES[self.scale][0], OFFSETS[self.offset][0]
+        scale, offset = _SCALES[self.scale][0], _OFFSETS[self.offset][0]
         return scale, offset and offset.format(scale=scale)
 
     def _fields(self):
@@ -193,7 +233,7 @@ class Member:
 
         if self.offset is None:
             return parsed(JOINT[self.scale][2], self.scale_spans), []
-        return parsed(SCALES[self.scale][1], self.scale_spans), parsed(OFFSETS[self.offset][1], self.offset_spans)
+        return parsed(_SCALES[self.scale][1], self.scale_spans), parsed(_OFFSETS[self.offset][1], self.offset_spans)
 
 
 def member(seed):
@@ -216,6 +256,17 @@ def member(seed):
     return Member(scale, offset, rng.choice(codes), scale_spans, rng.choice([scale_spans, spans()]))
 
 
+def float_member(seed):
+    """A member with at least one of the float forms. One in four has a rotation."""
+    rng, usual = random.Random(seed), member(seed)
+    scales = [*FLOAT_SCALES, "float" if usual.offset is None else usual.scale]
+    scale, code = scales[seed % len(scales)], list(FLOAT_CODES)[seed % len(FLOAT_CODES)]
+    is_shared = usual.offset in (None, "steps of the scale's float")
+    offset = rng.choice(["none", "none", rng.choice(list(FLOAT_OFFSETS)), "float" if is_shared else usual.offset])
+    rotation = rng.choice([32, 64, 128, 256]) if seed % 4 == 3 else 1
+    return replace(usual, scale=scale, offset=offset, code=code, rotation=rotation)
+
+
 def _pooled(reduce, array, per):
     per = COLUMNS if per == "row" else per
     return reduce(array.reshape(len(array), -1, per), axis=2).repeat(per, axis=1)
@@ -231,6 +282,7 @@ def _evaluate(text, names, per=None):
     functions = {name: getattr(np, name) for name in ("ceil", "floor", "log2", "maximum")}
     functions |= {"top": top, "bottom": bottom, "peak": lambda a: np.where(top(a) > -bottom(a), top(a), bottom(a))}
     with np.errstate(all="ignore"):
+        names = {"shares": np.array(TABLES["shares"]), **names}
         return np.nan_to_num(eval(text, {**functions, "pow2": np.exp2, **names}), posinf=6e4, neginf=-6e4)
 
 
@@ -241,6 +293,12 @@ def _round(fields, names, raws):
         if kind in ("f16", "f32"):
             stored = wanted.clip(-6e4, 6e4).astype(f"float{kind[1:]}")
             value, raw = stored.astype(np.float64), stored.view(f"uint{kind[1:]}")
+        elif kind == "bf16":
+            stored = wanted.astype(ml_dtypes.bfloat16)
+            value, raw = stored.astype(np.float64), stored.view(np.uint16)
+        elif kind in NARROW:
+            raw = np.nanargmin(np.abs(wanted[..., None] - NARROW[kind]), axis=-1)
+            value = NARROW[kind][raw]
         elif kind == "ue4m3":
             table = np.array([(bits & 7 | 8 * (bits > 7)) * 2.0 ** (max(bits >> 3, 1) - 10) for bits in range(127)])
             raw = np.abs(wanted[..., None] - table).argmin(axis=-1)
@@ -248,6 +306,6 @@ def _round(fields, names, raws):
         else:
             count = 1 << int(kind[1:])
             lowest = -count // 2 if kind[0] == "i" else 0
-            value = wanted.round().clip(lowest, lowest + count - 1)
-            raw = value.astype(int) % count
+            value = wanted.round().clip(lowest, lowest + count - 1).astype(int)
+            raw = value % count
         names[name], raws[name] = value, raw[:, :: COLUMNS if per == "row" else per]

@@ -62,8 +62,10 @@ def run(arguments: argparse.Namespace) -> None:
         draft.write_bytes(written.encode())
 
     weighted = sum(tensor.name in imatrix for tensor in matrices)
-    source = f"{learnt.weights} weights of {len(matrices)} matrices, {weighted or 'none'} of them with importance"
-    say(f"{arguments.output}: the format {name}, with {' and '.join(learnt.values)} fitted to {source}.")
+    say(
+        f"{arguments.output}: the format {name}, with {' and '.join(learnt.values)} fitted to {learnt.weights} weights."
+    )
+    say(f"They come from {len(matrices)} of the layers' {len(layers)} matrices, {weighted or 'none'} with importance.")
     if learnt.error < learnt.error_before:
         say(
             f"On other weights of theirs, the relative error fell from {learnt.error_before:.4f} to {learnt.error:.4f}."

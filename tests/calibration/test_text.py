@@ -88,6 +88,16 @@ def test_a_text_beats_its_importance_matrix(kind, run, tmp_path):
     assert not list(tmp_path.glob(".qgen*"))
 
 
+def test_a_rotated_format_with_float_levels_gains_too(run, tmp_path):
+    write_kind("gpt2", tmp_path)
+    lines = "block 64", "rotate hadamard 64", "field d bf16", "field c u3 per 1", "scale d", "level c - 3.5"
+    Path("my.quant").write_text("\n".join(["format TURNED", *lines]))
+    divergence, options = divergences("m.gguf", TEXT[:1600], TEXT[1600:]), ("--format", "my.quant", "--pure")
+    run("quantize", "m.gguf", "plain.gguf", *options, "--imatrix", "i.gguf", "--threads", 1)
+    run("quantize", "m.gguf", "out.gguf", *options, "--text", "text.txt", "--threads", 1)
+    assert divergence("out.gguf") < 0.7 * divergence("plain.gguf")
+
+
 def test_a_real_model_is_better_on_another_kind_of_text(run):
     source, studied = real_model("distilbert/distilgpt2"), english(5200)
     Path("text.txt").write_text(studied)

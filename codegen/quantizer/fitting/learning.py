@@ -37,10 +37,9 @@ def learn(tables: Learnable, matrices: Iterable[Rows], advance: Callable[[int], 
     if sample.size < (count := sum(own.size for own in tables.given.values())):
         cause = f"the tables of {spec.name} have {count} values, and only {sample.size} weights to learn them from"
         raise Error(f"{cause}; give a larger model, or a smaller table")
-    before = aside.error(spec)
-    values = tables.final(
-        _improved(tables, sample, min(max(sample.size // (_WEIGHTS_A_VALUE * count), 1), _MOST_SHARES), advance)
-    )
+    before = aside.error(spec)  # comes first, since it may refuse the weights
+    shares = min(max(sample.size // (_WEIGHTS_A_VALUE * count), 1), _MOST_SHARES)
+    values = tables.final(_improved(tables, sample, shares, advance))
     after = aside.error(with_tables(spec, values))
     return Learnt(values if after < before else tables.given, sample.size, before, min(before, after))
 
@@ -52,9 +51,8 @@ def _improved(tables: Learnable, sample: Sample, shares: int, advance: Callable[
     speeds = {name: np.zeros_like(own) for name, own in values.items()}
     for done in range(ROUNDS):
         is_calm, spec = done >= ROUNDS - _CALM_ROUNDS, with_tables(tables.spec, values)
-        coded = [
-            Coded(spec, *own) for own in (sample if is_calm else sample.share(done % shares, shares)).quantized(spec)
-        ]
+        some = sample if is_calm else sample.share(done % shares, shares)
+        coded = [Coded(spec, *own) for own in some.quantized(spec)]
         for name in values if coded else ():
             table = values[name]
             readers = [joined(list(own)) for own in zip(*(part.readers(name, values) for part in coded), strict=True)]

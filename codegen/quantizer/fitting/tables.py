@@ -90,9 +90,9 @@ class Learnable:
         return float(np.abs(levels).max()) if spec.codebook.is_float else _LARGEST_LEVEL
 
     def _spoilt(self, values: Values) -> Array:
-        """Levels stay finite, and integers within an int8. Under `signs` none changes its side, which would be slow."""
+        """Integer levels stay within an int8. Under `signs` no level changes its side, which would be slow."""
         levels = self._levels_of(values)
-        spoilt: Array = np.isfinite(self._levels) & ~np.isfinite(levels)
+        spoilt = np.zeros(levels.shape, bool)
         if not self.spec.codebook.is_float:
             spoilt |= (levels > _LARGEST_LEVEL) | (levels < -_LARGEST_LEVEL - (not self.spec.signs))
         if self.spec.signs:
@@ -114,16 +114,21 @@ class Learnable:
 
 
 def _beyond_arithmetic(expr: Expr) -> Iterator[Expr]:
-    """The look-ups within an index, or under an operation on whole numbers."""
-    for arg in expr.args:
-        yield from _beyond_arithmetic(arg) if expr.op in ARITHMETIC else lookups(arg)
+    """The look-ups within an index or a divisor, or under an operation on whole numbers."""
+    for place, arg in enumerate(expr.args):
+        is_smooth = expr.op in ARITHMETIC and (expr.op, place) != ("div", 1)
+        yield from _beyond_arithmetic(arg) if is_smooth else lookups(arg)
 
 
 def _nothing_to_learn(spec: Spec, read: list[str]) -> str:
     book = spec.codebook
-    found = f"it needs the exact values of {' and '.join(read)}" if read else "its expressions look into none"
+    found = "its expressions look into none"
+    if read:
+        found = (
+            f"the values of {' and '.join(read)} go into an index, a divisor, the layout or an operation on integers"
+        )
     code, *others = book.code_fields
-    advice = "look its levels up in a table, and apply only + - * / and abs to the result"
+    advice = "look the levels up in a table last, and then only add, subtract, multiply or take `abs`"
     if not others and not read and code.type[0] in "ui" and book.width == 1 and not book.variant_fields:
         first = f"table steps[n < {code.choices}, j < 1] = n - {code.choices // 2}"
         index = f"{code.name} + {code.choices // 2}" if code.is_signed else code.name

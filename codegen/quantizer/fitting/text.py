@@ -31,7 +31,7 @@ def fitted_text(spec: Spec, values: Mapping[str, Array], name: str, note: str) -
     }
     unused = _needed(statements, ()) - _needed(statements, listed)
     taken, ends = {*spec.fields, *tables} - unused, [line.at.line - 1 for line in statements[1:]] + [len(lines)]
-    written = lines[: statements[0].at.line - 1]
+    written = _with_note(lines[: statements[0].at.line - 1], note)
     for statement, end in zip(statements, ends, strict=True):
         own, table = lines[statement.at.line - 1 : end], next((t for t in tables if tables[t] is statement), None)
         if statement.kind == "format":
@@ -41,9 +41,6 @@ def fitted_text(spec: Spec, values: Mapping[str, Array], name: str, note: str) -
         elif table in listed:
             own = _replaced(own, _statements(table, listed[table], taken))
         written += own
-    blank = len(list(takewhile(lambda line: not line.strip(), written)))
-    opening = blank + len(list(takewhile(lambda line: line.lstrip().startswith("#"), written[blank:])))
-    written[opening:opening] = textwrap.wrap(note, 120, initial_indent="# ", subsequent_indent="# ")
     return "\n".join([*written, ""])
 
 
@@ -60,6 +57,13 @@ def check_room(tables: Learnable, name: str, note: str) -> None:
     if (needed := sum(line.kind.endswith("_table") for line in parse(text))) > limits.TABLES:
         cause = f"written out, each grid of {tables.spec.name} takes two tables, which makes {needed}"
         raise Error(f"{cause}, and a spec has at most {limits.TABLES}; join some tables, or compute them")
+
+
+def _with_note(lines: list[str], note: str) -> list[str]:
+    """Takes the lines before the first statement. The opening comment ends at the first blank one after it."""
+    blank = len(list(takewhile(lambda line: not line.strip(), lines)))
+    end = blank + len(list(takewhile(str.strip, lines[blank:])))
+    return [*lines[:end], *textwrap.wrap(note, 120, initial_indent="# ", subsequent_indent="# "), *lines[end:]]
 
 
 def _needed(statements: list[Statement], listed: Iterable[str]) -> set[str]:

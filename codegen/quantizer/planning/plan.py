@@ -64,7 +64,7 @@ class Plan:
         are_simple = all(_is_regular(part) for part in (self.scale, self.offset) if part)
         self.is_regular = are_simple and every_field_pays and not self.shared
         is_one_list = len(leaves) == 1 and self.is_regular
-        self.has_other_starts = bool(spec.offset) or rounder.is_grid or not is_one_list
+        self.has_other_starts = bool(leaves and (spec.offset or rounder.is_grid or not is_one_list))
         is_lopsided = rounder.lowest != -rounder.highest and not spec.offset
         self.shares_a_lopsided_sign = is_lopsided and len(self.signs) == 2 and not self.signs_are_free
 

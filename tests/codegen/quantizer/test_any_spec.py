@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from spec_families import KINDS, Member, member, sample
+from spec_families import KINDS, Member, float_member, member, sample
 from support import assert_same_bits, format_from
 
 import qgen
@@ -28,7 +28,7 @@ def errors(fmt, packed=None, importance=None):
 
 def short(text, folder):
     """A format from its block, its fields and its other lines, as in `32; d f16; code u4 per 1 | scale d; ...`."""
-    fields, lines = text.split("|")
+    fields, lines = text.split("|", 1)
     return format_from(f"format S; block {fields.replace(';', '; field')}; {lines}".replace(";", "\n"), folder)
 
 
@@ -40,7 +40,7 @@ def assert_beats_plain_rounding_and_smaller_specs(spec, folder, importance=None)
         np.testing.assert_array_less(found, ROUNDING * errors(format_from(smaller.text, folder), importance=importance))
 
 
-@pytest.mark.parametrize("spec", [*map(member, range(COUNT))], ids=str)
+@pytest.mark.parametrize("spec", [*map(member, range(COUNT)), *map(float_member, range(COUNT // 2))], ids=str)
 def test_a_family_beats_plain_rounding_and_smaller_specs(spec, tmp_path):
     assert_beats_plain_rounding_and_smaller_specs(spec, tmp_path)
 
@@ -96,6 +96,17 @@ SPELLINGS = {
     "an offset that can be 0 / 0": (
         "32; d f16; m f16; z u2; code i4 per 1 | scale d; level code; offset m / z",
         MIN_AND_STEP,
+    ),
+    "float levels": ("32; d f16; code u4 per 1 | scale d; level (code - 8) / 64", SIGNED),
+    "a float in the level": ("32; d f16; m f16; code u4 per 1 | scale d; level code - m", MIN_AND_STEP),
+    "a divisor in the level": ("32; d f16; code i4 per 1 | scale 1; level code / d", SIGNED),
+    "a grid of floats": (
+        "32; d f16; code u8 per 2 | table t[n < 256, j < 2] = ((n >> 4*j & 15) - 8) / 3; scale d; level t[code]",
+        SIGNED,
+    ),
+    "fields that are joined": (
+        "256; d f16; a u1 per 32; b u3 per 32; code i4 per 1 | scale d*(a << 3 | b); level code",
+        STEPS,
     ),
     "steps in the level": ("256; d f16; s u4 per 32; code i4 per 1 | scale d; level code*s", STEPS),
     "steps from a table": (
@@ -174,7 +185,7 @@ def test_check_shows_what_coarse_scales_cost(tmp_path, capsys, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("spec", [*ORDINARY, *map(member, range(33))], ids=str)
+@pytest.mark.parametrize("spec", [*ORDINARY, *map(member, range(33)), *map(float_member, range(16))], ids=str)
 def test_cupy_arrays_are_quantized_as_well(spec, tmp_path):
     cupy, fmt = pytest.importorskip("cupy"), format_from(spec.text, tmp_path)
     packed = fmt.quantize(cupy.asarray(VALUES))
