@@ -69,6 +69,16 @@ def test_a_side_scale_for_each_matrix_keeps_small_and_large_weights(run, monkeyp
     assert_keeps_its_digits(result, model)
 
 
+@pytest.mark.every_back_end
+def test_products_apply_each_experts_side_scale(run, device):
+    small_model()
+    run("quantize", "in.gguf", "out.gguf", "--format", "F8_E4M3")
+    tensor, x = qgen.read_gguf("out.gguf")["blk.0.ffn_down_exps.weight"], gaussian_tokens(1, 48)
+    y = qgen.matmul_experts(x[:, None], qgen.Weights(tensor.format, tensor.packed, device), np.array([[0, 1, 2]]))
+    for result, values in zip(y[0], tensor.dequantize().astype(np.float64), strict=True):
+        assert_close(result, values @ x[0], 1e-5)
+
+
 def test_llama_cpps_python_reads_our_files_and_we_read_its(run):
     small_model()
     run("quantize", "in.gguf", "out.gguf", "--format", "F8_E4M3")
