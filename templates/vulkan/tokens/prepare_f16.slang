@@ -44,7 +44,7 @@ void prepare_f16() {
     sizes.join();
 
 #if HADAMARD
-    const float gain = gain_for(asfloat(sizes.peak)) * (1.0 / 16);  // a rotation makes no value more than 16 times larger
+    const float gain = gain_for(asfloat(sizes.peak)) * (1.0 / 16);  // a rotation can make the peak 16 times larger
 #else
     const float gain = gain_for(asfloat(sizes.peak));
 #endif

@@ -24,6 +24,6 @@ QGEN_DEVICE Address record_of(uint tile, uint panel) {
     return p.scratch + (uint64_t(tile) * panels() + panel) * p.tile_tokens * (16 * RECORD_PIECES);
 }
 
-// The places in a record of what a thread has made of the panel's chunk, in words. `levels_word` is the third.
+// The places in a record of what a thread has made of the panel's chunk, in words, beside its `levels_word`.
 QGEN_DEVICE uint scale_word(uint chunk) { return 4 * SCALES_PIECE + chunk / 4 % 8; }
 QGEN_DEVICE uint sum_word(uint chunk) { return 4 * SUMS_PIECE + chunk / 2 % 16; }
