@@ -21,7 +21,10 @@ from qgen.runtime.device import CORES
 from qgen.runtime.files import scratch_folder
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from qgen.calibration.files import Calibration
+    from qgen.calibration.hollow import HollowModel
     from qgen.calibration.rounding import Rounder
 
 
@@ -79,6 +82,18 @@ def prepare_torch(arguments: argparse.Namespace) -> "Rounder":
         torch.set_num_threads(min(arguments.threads, CORES))
     arguments.device = arguments.device or ("cuda" if find_spec("cupy") and torch.cuda.is_available() else "cpu")
     return Rounder(arguments.device, min(arguments.threads or CORES, CORES))
+
+
+def model_and_chunks(model: GgufFile, text: str, arguments: argparse.Namespace) -> tuple["HollowModel", "Tensor"]:
+    """For --text: the model, ready to run a layer at a time, and the text's tokens."""
+    from qgen.calibration.hollow import HollowModel
+
+    try:
+        hollow = HollowModel(model, arguments.device)
+        cutter = hollow.cutter()
+    except Error as error:
+        raise Error(f"--text must run the model, and cannot: {error}. --imatrix works without running it") from None
+    return hollow, cutter.chunks(text, arguments.chunks, arguments.text)
 
 
 def write_model(

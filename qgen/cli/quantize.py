@@ -10,6 +10,7 @@ from qgen.cli.converting import (
     add_conversion_arguments,
     files_read,
     load_imatrix,
+    model_and_chunks,
     overrides,
     prepare_torch,
     single_formats,
@@ -121,14 +122,8 @@ def _choice(
 def _calibration(model: GgufFile, imatrix: Imatrix, arguments: argparse.Namespace) -> "Calibration":
     text, rounder = read_text(arguments.text), prepare_torch(arguments)
     from qgen.calibration.files import Calibration
-    from qgen.calibration.hollow import HollowModel
 
-    try:
-        hollow = HollowModel(model, arguments.device)
-        cutter = hollow.cutter()
-    except Error as error:
-        raise Error(f"--text must run the model, and cannot: {error}. --imatrix works without running it") from None
-    return Calibration(hollow, cutter.chunks(text, arguments.chunks, arguments.text), imatrix, rounder, progress_bar)
+    return Calibration(*model_and_chunks(model, text, arguments), imatrix, rounder, progress_bar)
 
 
 def _too_few_bits(conversion: Conversion) -> str | None:
