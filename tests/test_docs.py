@@ -58,7 +58,7 @@ def test_examples(page, on_gpu, models, tmp_path, monkeypatch):
         for words in map(shlex.split, re.findall(r"^qgen .*", text, re.MULTILINE) if kind == "sh" else ()):
             parser().parse_args(words[1:])
             needs_peers = "--against" in words  # their times are not ours to ship
-            if not needs_peers and (words[1] in NEEDS_A_GPU) == on_gpu:
+            if not needs_peers and ((words[1] in NEEDS_A_GPU) == on_gpu or words[1] == "fit"):  # its spec is timed
                 assert main(words[1:]) == 0
 
 
