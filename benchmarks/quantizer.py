@@ -16,9 +16,10 @@ from qgen.codegen.language.expressions import Array
 def speed(fmt: qgen.Format, values: Array, importance: Array) -> float:
     """Million weights a second, after a first call that sets the format's tables up."""
     fmt.quantize(values[:16], importance)
-    start = time.perf_counter()
+    clock = time.process_time if isinstance(values, np.ndarray) else time.perf_counter
+    start = clock()
     int(fmt.quantize(values, importance)[-1, -1])  # waits for a GPU
-    return float(values.size / (time.perf_counter() - start) / 1e6)
+    return float(values.size / (clock() - start) / 1e6)
 
 
 def error(fmt: qgen.Format, values: Array, importance: Array) -> float:
@@ -41,9 +42,14 @@ def main() -> None:
     many = xp.tile(xp.asarray(values), ((1 << 26 if arguments.gpu else 1 << 20) // values.size, 1))
     rows = []
     for fmt in tracked([qgen.load_format(name) for name in arguments.formats or upstream], "Quantizing"):
+        if fmt.name not in upstream:
+            say(f"{fmt.name}, which upstream lacks: {speed(fmt, many, importance):.2f} million weights a second")
+            continue
         plain = error(fmt, values, np.ones_like(importance)) / float(upstream[fmt.name]["rmse_ones"])
         weighted = error(fmt, values, importance) / float(upstream[fmt.name]["wrmse_imatrix"])
         rows.append((fmt.name, plain, weighted, speed(fmt, many, importance)))
+    if not rows:
+        return
     lines = [(name, f"{plain:.3f}", f"{weighted:.3f}", f"{rate:.2f}") for name, plain, weighted, rate in rows]
     print_table(("format", "error / upstream's", "with importance", "million weights a second"), lines)
     say(f"\nGeometric means: {geometric_mean(r[1] for r in rows):.3f} and {geometric_mean(r[2] for r in rows):.3f}")

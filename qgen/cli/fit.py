@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qgen.cli.converting import load_imatrix, single_formats
+from qgen.cli.converting import load_imatrix, model_and_chunks, single_formats
 from qgen.cli.layers import MODEL_HELP, check_some_fit, file_named, fitting, layers_of, paths_of_model, pretrained
 from qgen.cli.options import cpu_or_cuda, positive
 from qgen.cli.outputs import add_force, check_outputs
@@ -24,6 +24,7 @@ from qgen.runtime.files import replacing
 
 if TYPE_CHECKING:
     from qgen.calibration.pretrained import Pretrained
+    from qgen.codegen.quantizer.fitting.learning import Learnt
 
 _SUFFIX = "_FIT"
 
@@ -62,16 +63,17 @@ def run(arguments: argparse.Namespace) -> None:
         draft.write_bytes(written.encode())
 
     weighted = sum(tensor.name in imatrix for tensor in matrices)
-    say(
-        f"{arguments.output}: the format {name}, with {' and '.join(learnt.values)} fitted to {learnt.weights} weights."
-    )
-    say(f"They come from {len(matrices)} of the layers' {len(layers)} matrices, {weighted or 'none'} with importance.")
-    if learnt.error < learnt.error_before:
-        say(
-            f"On other weights of theirs, the relative error fell from {learnt.error_before:.4f} to {learnt.error:.4f}."
-        )
+    _print(f"{arguments.output}: the format {name}", learnt, f"{len(matrices)} of the layers' {len(layers)}", weighted)
+
+
+def _print(written: str, learnt: "Learnt", matrices: str, weighted: int) -> None:
+    say(f"{written}, with {' and '.join(learnt.values)} fitted to {learnt.weights} weights.")
+    say(f"They come from {matrices} matrices, {weighted or 'none'} with importance.")
+    before, after = learnt.error_before, learnt.error
+    if after < before:
+        say(f"On other weights of theirs, the relative error fell from {before:.4f} to {after:.4f}.")
     else:
-        say(f"Nothing was found that lowers the relative error of {learnt.error:.4f}, so the values are as they were.")
+        say(f"Nothing was found that lowers the relative error of {before:.4f}, so the values are as they were.")
 
 
 def _check(file: GgufFile | None, arguments: argparse.Namespace) -> None:
@@ -95,16 +97,11 @@ def _name_for(output: Path, start: Format) -> str:
 def _importance(model: "GgufFile | Pretrained", prose: str | None, arguments: argparse.Namespace) -> Imatrix:
     if prose is None:
         return load_imatrix(arguments.imatrix, model) if isinstance(model, GgufFile) else {}
-    from qgen.calibration.hollow import HollowModel
     from qgen.torch.evaluation import decoded_model, importance_sums, input_sums
 
     if not isinstance(model, GgufFile):
         found = input_sums(model.model, model.cutter().chunks(prose, arguments.chunks, arguments.text))
         return {path: means(sums.squares, sums.counts) for path, sums in found.items()}
-    try:
-        cutter = HollowModel(model, arguments.device).cutter()
-    except Error as error:
-        raise Error(f"--text must run the model, and cannot: {error}. --imatrix works without running it") from None
-    chunks = cutter.chunks(prose, arguments.chunks, arguments.text)
+    _, chunks = model_and_chunks(model, prose, arguments)
     sums = importance_sums(decoded_model(model, arguments.device), model, chunks)
     return {name: means(*own) for name, own in sums.items()}
