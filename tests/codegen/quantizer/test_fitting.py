@@ -61,7 +61,7 @@ def test_a_rotated_format_learns_from_the_rotated_weights():
 SCALAR, GRID = "field d f16 per 32; field c u2 per 1", "field d f16 per 32; field c u4 per 2"
 KINDS = {  # each with the share of its error that may remain
     "small integers": (f"table t = [0, 0, 0, 1]; {SCALAR}; scale d; level t[c]", 0.6),
-    "a grid of zeros": (f"table t[n < 16, j < 2] = 0; {GRID}; scale d; level t[c]", 0.33),
+    "a grid of zeros": ("table t[n < 128, j < 2] = 0; field d f16; field c u7 per 2; scale d; level t[c]", 0.155),
     "a grid of floats": (f"table t[n < 16, j < 2] = n / (j + 1) - 5; {GRID}; scale d; level t[c]", 0.6),
     "levels at the end of an int8": (
         f"table t = [-128, -127, 100, 123]; {SCALAR}; field k u1 per 32; scale d; level t[c] + 4*k",

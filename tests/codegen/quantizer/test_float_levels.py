@@ -61,6 +61,13 @@ def test_microscaling_gets_the_best_of_all_exponents(name):
     np.testing.assert_allclose(found, np.min(tried, axis=0), rtol=1e-4)
 
 
+def test_a_free_scale_tries_the_largest_weight_on_lower_levels():
+    fmt, groups = spec("field d f32; field c e4m3 per 1; scale d; level c"), WEIGHTS.reshape(-1, 32)
+    scales = np.abs(groups).max(axis=1, keepdims=True) / np.arange(256, 449, 32, dtype=np.float32)[:, None, None]
+    tried = np.square(scales * (groups / scales).astype(TYPES["e4m3"]).astype(np.float32) - groups).sum(axis=2)
+    assert np.square(restored(fmt, WEIGHTS) - WEIGHTS).sum() < tried.min(axis=0).sum()
+
+
 def test_a_wide_float_does_not_make_its_scale_vanish():
     fmt, values = spec("field d f16; field c e5m2 per 1; scale d; level c"), WEIGHTS / 100
     assert np.std(restored(fmt, values) - values) < 0.055 * np.std(values)
@@ -89,7 +96,7 @@ NOT_FINITE = {
     "a variant": "field d f16; field k u2; field c i4 per 1; scale d; level c + 1 / k",
     "other codes in each variant": "field d f16; field k u1 per 8; field c i4 per 1; scale d; level 1 / (c - k)",
     "a variant that multiplies": "field k e5m2; field c i4 per 1; scale 1; level c * k",
-    "a field at zero": "field d f16; field k u1; field z u2; field c i4 per 1; scale d; level c + k / z",
+    "a field at zero": "field d f16 per 16; field k u1; field c i4 per 1; scale d; level c + k / c",
     "a scale": "field d e5m2; field c i4 per 1; scale d; level c",
     "a divisor": "field d e5m2; field c i4 per 1; scale 1 / d; level c",
     "an offset": "field d bf16; field m e4m3; field c u4 per 1; scale d; level c; offset m",
