@@ -1,14 +1,22 @@
 """The kernels that a model will launch, known from its shapes and formats alone, so that they can be compiled ahead."""
 
-from collections.abc import Iterable, Sequence
+import math
+from bisect import bisect
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
+from itertools import groupby
+
+import numpy as np
 
 from qgen.codegen.format import Format
 from qgen.codegen.targets.cuda import kernels
 from qgen.codegen.targets.cuda.kernels import Kernel
 from qgen.runtime.cuda.gpus import Gpu
+from qgen.runtime.cuda.plan.estimates import token_tiles
+from qgen.runtime.cuda.plan.mmq import PORTABLE_TOKENS
 from qgen.runtime.cuda.plan.mmvq import MMVQ_TOKENS
 from qgen.runtime.cuda.plan.rules import plan_for
+from qgen.runtime.cuda.plan.table import TABLES, shipped_table, table_path
 from qgen.runtime.cuda.step import batch
 from qgen.runtime.cuda.step.calls import kernels_of
 from qgen.runtime.cuda.step.passes import Reading, padded_counts
@@ -16,6 +24,7 @@ from qgen.runtime.cuda.step.transformer import NO_ADDRESS, Transformer
 from qgen.runtime.problem import Problem
 
 _DEPTHS = [1 << power for power in range(21)]  # of the sequences, which decides how attention is launched
+_TILE_STEP = np.array(math.gcd(*kernels.WGMMA_TOKENS, *PORTABLE_TOKENS))  # tokens, of which each tile has a multiple
 
 
 def _no_memory(name: str, size: int) -> int:
@@ -53,8 +62,32 @@ def _pass_kernels(gpu: Gpu, model: Transformer, counts: Sequence[int]) -> list[K
     return kernels_of(calls, cache(partial(plan_for, gpu)))
 
 
-def product_kernels(gpu: Gpu, products: Iterable[Problem]) -> list[Kernel]:
-    """For products that are launched one by one, with up to as many tokens as a pass has."""
-    counts = range(1, batch.PASS_TOKENS + 1)
-    plans = (plan_for(gpu, product._replace(tokens=n * product.top_k)) for product in products for n in counts)
-    return list(dict.fromkeys(launch.kernel for plan in plans for launch in plan.launches))
+def product_kernels(gpu: Gpu, products: Iterable[Problem], most_tokens: int | None = None) -> list[Kernel]:
+    """For products that are launched one by one, with up to so many tokens, or else as many as a pass has."""
+
+    def kernels_for(problem: Problem) -> list[Kernel]:
+        return [launch.kernel for launch in plan_for(gpu, problem).launches]
+
+    found: list[Kernel] = []
+    for product in dict.fromkeys(products):
+        for run in _runs_with_the_same_tiles(gpu, product, most_tokens or batch.PASS_TOKENS):
+            first = kernels_for(run[0])
+            is_uniform = len(run) == 1 or kernels_for(run[-1]) == first
+            found += first if is_uniform else [kernel for problem in run for kernel in kernels_for(problem)]
+    return list(dict.fromkeys(found))
+
+
+def _runs_with_the_same_tiles(gpu: Gpu, product: Problem, most_tokens: int) -> Iterator[list[Problem]]:
+    """The product with each number of tokens, in runs within which no tiling needs a further tile.
+
+    In such a run every tiling's estimated time is linear in the tokens. So one that wins at both ends wins between.
+    """
+    sections = [*shipped_table(gpu).values(), *TABLES.read(table_path(gpu)).values()]
+    tuned_edges = sorted({edge for spans in sections for span in spans for edge in (span.start, span.stop)})
+
+    def tiles(problem: Problem) -> tuple[int, float, int]:
+        few = min(problem.tokens // problem.top_k, MMVQ_TOKENS + 1)  # MMVQ has rules for single counts
+        return few, float(token_tiles(problem, _TILE_STEP)), bisect(tuned_edges, problem.tokens)
+
+    problems = (product._replace(tokens=count * product.top_k) for count in range(1, most_tokens + 1))
+    return (list(run) for _, run in groupby(problems, tiles))
