@@ -3,7 +3,7 @@
 Only `launches_of` imports torch. Without torch, a model is its file's matrices.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from qgen.codegen.errors import Error
@@ -22,6 +22,17 @@ class Products(NamedTuple):
 
     problems: list[Problem]
     reason: str
+
+
+class Routing(NamedTuple):
+    """How a token names its experts: their number, the dtype of their ids, and that of any weights of their sum."""
+
+    top_k: int
+    ids: str
+    mix: str | None
+
+
+_USUAL_ROUTING = Routing(top_k=1, ids="int64", mix=None)
 
 
 def quantized_matrices(file: GgufFile) -> list[tuple[Tensor, Format]]:
@@ -67,44 +78,66 @@ def model_kernels(file: GgufFile, launches: Transformer | Products, gpu: Gpu) ->
 def _products_in(module: Any, config: Any, dtype: str) -> Iterator[Problem]:
     from qgen.torch.layers import Experts, GatedMlp, Linear, OutputLayer
 
-    if isinstance(module, OutputLayer):  # it adds its bias itself if it keeps outliers apart
-        for biases in {(), _present(bias=module.bias)}:
-            yield _product(module.packed.format, module.packed.shape, "float32", biases)
+    if isinstance(module, OutputLayer):
+        yield from output_products(module.packed, module.bias)
     elif isinstance(module, Linear):
-        yield _product(module.packed.format, module.packed.shape, dtype, _present(bias=module.bias))
+        yield linear_product([module.packed], dtype, module.bias)
     elif isinstance(module, Experts):
-        gate_bias, bias, down_bias = module.biases or (None, None, None)
         top_k = getattr(config, "top_k_experts", None) or config.num_experts_per_tok
-        yield from _gated(module, module.gate, module.up, dtype, _present(bias=bias, gate_bias=gate_bias), top_k)
         for mix in {dtype, "float32"}:  # routers differ in that
-            yield _product(module.down.format, module.down.shape, dtype, _present(bias=down_bias), top_k, mix=mix)
+            yield from expert_products(module, dtype, Routing(top_k, "int64", mix))
     elif isinstance(module, GatedMlp) and isinstance(module.gate_proj, Linear) and isinstance(module.up_proj, Linear):
         gate, up = module.gate_proj, module.up_proj
-        yield from _gated(module, gate.packed, up.packed, dtype, _present(bias=up.bias, gate_bias=gate.bias))
+        yield from gated_products(gate.packed, up.packed, module.activation, dtype, up.bias, gate.bias)
         yield from _products_in(module.down_proj, config, dtype)
     else:
         for child in module.children():
             yield from _products_in(child, config, dtype)
 
 
+# ---- One token's products with `Packed` weights. Of a bias, it matters only whether it is None.
+
+
+def linear_product(matrices: Sequence[Any], dtype: str, bias: object) -> Problem:
+    """The results of several matrices stand side by side."""
+    first, *others = [_product(packed.format, packed.shape, dtype, _present(bias=bias)) for packed in matrices]
+    is_ragged = any(product.is_ragged for product in (first, *others))
+    return first._replace(beside=tuple(other.segments[0] for other in others), is_ragged=is_ragged)
+
+
+def output_products(packed: Any, bias: object) -> list[Problem]:
+    """The output layer adds its bias itself if it keeps outliers apart."""
+    return [linear_product([packed], "float32", own) for own in (None, bias)]
+
+
+def gated_products(
+    gate: Any, up: Any, activation: str, dtype: str, bias: object, gate_bias: object, routing: Routing = _USUAL_ROUTING
+) -> Iterator[Problem]:
+    """A gate of the same format shares its matrix's launch."""
+    others = _present(bias=bias, gate_bias=gate_bias)
+    if gate.format is not up.format:
+        yield _product(gate.format, gate.shape, dtype, (), routing)
+        others = (*others, "gate_sums")
+    yield _product(up.format, up.shape, dtype, others, routing)._replace(activation=activation)
+
+
+def expert_products(experts: Any, dtype: str, routing: Routing) -> Iterator[Problem]:
+    gate_bias, bias, down_bias = experts.biases or (None, None, None)
+    unmixed = routing._replace(mix=None)
+    yield from gated_products(experts.gate, experts.up, experts.activation, dtype, bias, gate_bias, unmixed)
+    yield _product(experts.down.format, experts.down.shape, dtype, _present(bias=down_bias), routing)
+
+
 def _present(**operands: object) -> tuple[str, ...]:
     return tuple(name for name, operand in operands.items() if operand is not None)
 
 
-def _gated(block: Any, gate: Any, up: Any, dtype: str, biases: tuple[str, ...], top_k: int = 1) -> Iterator[Problem]:
-    """A gate of the same format shares its matrix's launch."""
-    if gate.format is not up.format:
-        yield _product(gate.format, gate.shape, dtype, (), top_k)
-        biases = (*biases, "gate_sums")
-    yield _product(up.format, up.shape, dtype, biases, top_k)._replace(activation=block.activation)
-
-
 def _product(
-    fmt: Format, shape: tuple[int, ...], dtype: str, others: tuple[str, ...] = (), top_k: int = 1, mix: str = ""
+    fmt: Format, shape: tuple[int, ...], dtype: str, others: tuple[str, ...] = (), routing: Routing = _USUAL_ROUTING
 ) -> Problem:
-    """`others` are operands of x's dtype, and `mix` is the dtype of that operand, if there is one."""
-    *experts, rows, columns = shape
-    dtypes = dict.fromkeys(others, dtype) | ({"ids": "int64"} if experts else {}) | ({"mix": mix} if mix else {})
+    """`others` are operands of x's dtype."""
+    (*experts, rows, columns), (top_k, ids, mix) = shape, routing
+    dtypes = dict.fromkeys(others, dtype) | ({"ids": ids} if experts else {}) | ({"mix": mix} if mix else {})
     return Problem(
         fmt,
         rows,

@@ -46,5 +46,5 @@ class ExpertsMethod(FusedMoEMethodBase):
         """vLLM runs the shared experts itself. Its map gives -1 for another rank's expert, which then adds nothing."""
         if layer.expert_map is not None:
             topk_ids = torch.where(topk_ids < 0, topk_ids, layer.expert_map[topk_ids])
-        y: Tensor = layer.packed(x, topk_ids, topk_weights)
+        y: Tensor = layer.packed(x, topk_ids.int(), topk_weights.float())  # as most routers give them
         return y

@@ -54,6 +54,13 @@ class Loader(BaseModelLoader):
 
         fill(model, model_config)
 
+    def load_model(self, vllm_config: Any, *more: Any, **options: Any) -> Any:
+        from qgen.vllm.compiling import compile_ahead
+
+        model = super().load_model(vllm_config, *more, **options)
+        compile_ahead(model, vllm_config)
+        return model
+
 
 def _with_folder(create: Callable[..., Any]) -> Callable[..., Any]:
     """vLLM looks for a config.json before it asks any plug-in, so the arguments must name a folder by then."""

@@ -93,12 +93,23 @@ def test_each_family_writes_the_tokens_of_load_model(write, converted, tmp_path)
         assert (products["qkv_proj"], products["gate_up_proj"]) == (["SideBySide", 3], ["Gated", 2]), name
 
 
+def test_each_kernel_is_compiled_while_the_model_loads(write, converted, tmp_path):
+    mix = "Q4_K_M", "--tensor", "ffn_gate=Q4_0", "--tensor", r"blk.1.attn_k=keep"
+    paths = {case: converted(case, "Q8_0") for case in ("gpt_oss", "gemma4_moe")}
+    paths["llama"] = tiny(tmp_path, "llama", *mix, attention_bias=True, mlp_bias=True)
+    paths["qwen2_moe"] = tiny(tmp_path, "qwen2_moe", "Q4_K_M")
+    results = write({name: job(path, dtype="bfloat16") | {"pretends": True} for name, path in paths.items()})
+    for name, result in results.items():
+        assert result["launched"] > 10, name
+        assert result["late"] == [], name
+
+
 def test_under_vllms_compiler(write, environment, tmp_path):
     """With that variable, its CPU platform traces the whole model, but generates no code."""
     environment |= {"TORCHDYNAMO_DISABLE": "0", "VLLM_CPU_CI_ENV": "1"}
     options = {"enforce_eager": False, "kernel_config": {"enable_jit_warmup": False}}
     results = write({arch: job(tiny(tmp_path, arch, "Q4_K_M"), **options) for arch in ("llama", "qwen3_moe")})
-    assert all(result["graphs"] for result in results.values())
+    assert {arch: result["graphs"] > 0 for arch, result in results.items()} == {"llama": True, "qwen3_moe": True}
 
 
 def test_a_real_model_chats_and_stops(write):

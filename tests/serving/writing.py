@@ -1,6 +1,7 @@
 """Lets vLLM write with each model, one after the other, since its imports take most of the time.
 
-usage: writing.py JOBS.json RESULTS.json. A job has LLM's `options`, and `prompts` or a `chat`.
+usage: writing.py JOBS.json RESULTS.json. A job has LLM's `options`, and `prompts` or a `chat`. With
+`pretends`, it writes nonsense, but tells which kernels a GPU would be asked for.
 """
 
 import json
@@ -53,6 +54,18 @@ def written(job):
         destroy_distributed_environment()
 
 
+def run(job):
+    if not job.get("pretends"):
+        return written(job)
+    from pretending import pretended_gpu
+
+    with pretended_gpu() as asked:
+        result = written(job)
+    first, *later = asked or [set()]
+    launched = set().union(*later)
+    return result | {"texts": [], "launched": len(launched), "late": [kernel.symbol for kernel in launched - first]}
+
+
 if __name__ == "__main__":
     jobs = json.loads(Path(sys.argv[1]).read_text())
-    Path(sys.argv[2]).write_text(json.dumps({name: written(job) for name, job in jobs.items()}))
+    Path(sys.argv[2]).write_text(json.dumps({name: run(job) for name, job in jobs.items()}))
