@@ -21,13 +21,13 @@ from qgen.models.vocabulary import Vocabulary
 from qgen.runtime.cache import cache_folder
 from qgen.runtime.files import replacing, scratch_folder
 from qgen.torch.operators.keys import format_key
-from qgen.vllm import NAME
+from qgen.vllm import NAME, older
 
 _BANDS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}  # those of every Llama 3
 
 
-def point_at_folder(arguments: Any) -> None:
-    """Changes vLLM's `EngineArgs`, once, from a file to its folder. The model keeps the name that it was given."""
+def point_at_folder(arguments: Any, release: tuple[int, ...]) -> None:
+    """Changes the `EngineArgs` of that release of vLLM, once, from a file to its folder. The model keeps its name."""
     if Path(arguments.model).parent == cache_folder().absolute() / "vllm":
         return
     if arguments.enable_lora:
@@ -38,10 +38,12 @@ def point_at_folder(arguments: Any) -> None:
         raise Error(f"qgen loads the file itself, and cannot use the load format {arguments.load_format!r}")
     file, name = open_model(arguments.model), arguments.model
     vocabulary, has_own_tokenizer = Vocabulary(file), arguments.tokenizer in (None, name)
-    folder = _written(file, vocabulary, with_tokenizer=has_own_tokenizer and not arguments.skip_tokenizer_init)
+    with_tokenizer = has_own_tokenizer and not arguments.skip_tokenizer_init
+    folder = _written(file, _config(file, release), vocabulary, with_tokenizer)
     arguments.model, arguments.load_format = str(folder), NAME
     arguments.served_model_name = arguments.served_model_name or name
-    arguments.masked_token_ids = [*(arguments.masked_token_ids or ()), *vocabulary.suppressed()] or None
+    if suppressed := vocabulary.suppressed():
+        arguments.masked_token_ids = [*(arguments.masked_token_ids or ()), *suppressed]
     if has_own_tokenizer:
         arguments.tokenizer = arguments.model
 
@@ -52,9 +54,9 @@ def empty_model(file: GgufFile) -> Any:
         return AutoModelForCausalLM.from_config(config_of(file, Vocabulary(file)))
 
 
-def _written(file: GgufFile, vocabulary: Vocabulary, with_tokenizer: bool) -> Path:
+def _written(file: GgufFile, config: Any, vocabulary: Vocabulary, with_tokenizer: bool) -> Path:
     """A folder is named after all that it holds, so it is never out of date, and nor is what vLLM compiled for it."""
-    config, parent = _config(file), cache_folder().absolute() / "vllm"
+    parent = cache_folder().absolute() / "vllm"
     parent.mkdir(parents=True, exist_ok=True)
     with scratch_folder(parent) as scratch:
         config.save_pretrained(draft := scratch / "draft")
@@ -69,7 +71,7 @@ def _written(file: GgufFile, vocabulary: Vocabulary, with_tokenizer: bool) -> Pa
     return folder
 
 
-def _config(file: GgufFile) -> Any:
+def _config(file: GgufFile, release: tuple[int, ...]) -> Any:
     architecture, model = architecture_of(file), empty_model(file)
     if not architecture.runs_in_vllm:
         raise Error(f"{file.paths[0]} has the architecture {architecture.name!r}, which qgen does not run in vLLM")
@@ -79,6 +81,8 @@ def _config(file: GgufFile) -> Any:
         if beta := config.rope_parameters.get("llama_4_scaling_beta"):  # vLLM looks for it here
             context = config.rope_parameters["original_max_position_embeddings"]
             config.llama_4_scaling = {"beta": beta, "original_max_position_embeddings": context}
+    if release < older.CURRENT:
+        older.adapt_to_older_vllm(file, model)
     formats = repr([(name, format_key(tensor.format)) for name, tensor in file.items() if tensor.format])
     config.architectures, config.dtype = [type(model).__name__], torch.bfloat16
     config.quantization_config = {

@@ -5,6 +5,7 @@ from functools import wraps
 from typing import Any
 
 import torch
+import vllm
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
@@ -70,7 +71,7 @@ def _with_folder(create: Callable[..., Any]) -> Callable[..., Any]:
         if arguments.quantization == NAME:
             from qgen.vllm.folder import point_at_folder
 
-            point_at_folder(arguments)
+            point_at_folder(arguments, vllm.__version_tuple__[:2])
         return create(arguments, *more, **options)
 
     return wrapped

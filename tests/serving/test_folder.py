@@ -22,17 +22,17 @@ def path(tmp_path, monkeypatch):
     return tmp_path / "m.gguf"
 
 
-def pointed(path, **given):
+def pointed(path, release=(0, 36), **given):
     unset = dict.fromkeys(["enable_lora", "hf_config_path", "tokenizer", "skip_tokenizer_init", "served_model_name"])
     usual = {"model": str(path), "load_format": "auto", "masked_token_ids": None}
     arguments = SimpleNamespace(**unset | usual | given)
-    point_at_folder(arguments)
+    point_at_folder(arguments, release)
     return arguments
 
 
 def test_the_model_keeps_its_name_and_a_given_tokenizer(path):
     arguments = pointed(path)
-    point_at_folder(again := SimpleNamespace(**vars(arguments)))
+    point_at_folder(again := SimpleNamespace(**vars(arguments)), (0, 36))
     assert again == arguments
     assert (arguments.served_model_name, arguments.tokenizer) == (str(path), arguments.model)
     arguments = pointed(path, served_model_name=["mine"], tokenizer="another")
@@ -93,3 +93,17 @@ def test_refusals(path, converted):
     for case, name in (("deepseek_v3", "deepseek2"), ("qwen3_5_moe", "qwen35moe")):
         with pytest.raises(qgen.Error, match=f"architecture '{name}', which qgen does not run in vLLM"):
             pointed(converted(case))
+
+
+def test_an_older_vllm_gets_yarns_gain_as_a_factor(path):
+    """This model damps the usual gain, 1 + 0.1 ln 12, to 1."""
+    tiny_model(path, "ministral3", hidden_size=64, intermediate_size=64)
+    old, new = (AutoConfig.from_pretrained(pointed(path, release).model) for release in ((0, 26), (0, 36)))
+    assert old.rope_parameters == new.rope_parameters | {"attn_factor": pytest.approx(0.80097, rel=1e-5)}
+
+
+def test_what_an_older_vllm_cannot_run_is_refused(path, converted):
+    with pytest.raises(qgen.Error, match=r"must never be written, and masking them needs vLLM 0\.36"):
+        pointed(changed_model(path, {"tokenizer.ggml.suppress_tokens": [9]}), (0, 26))
+    with pytest.raises(qgen.Error, match=r"architecture 'gemma4', which needs vLLM 0\.36"):
+        pointed(converted("gemma4"), (0, 26))

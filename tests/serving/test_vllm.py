@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
@@ -58,6 +59,12 @@ def write(environment, tmp_path):
     return write
 
 
+def known(cases):
+    """Those of the converted models that the installed vLLM runs."""
+    is_older = version("vllm").startswith("0.26.")
+    return [case for case in cases.split() if not (is_older and case.startswith(("gemma4", "qwen3_5")))]
+
+
 def job(path, **options):
     return {"options": {"model": path} | options, "prompts": PROMPTS, "tokens": 6}
 
@@ -77,7 +84,7 @@ def tiny(folder, arch, *options, **changes):
 
 
 def test_each_family_writes_the_tokens_of_load_model(write, converted, tmp_path):
-    paths = {case: converted(case, "Q8_0") for case in CONVERTED.split()}
+    paths = {case: converted(case, "Q8_0") for case in known(CONVERTED)}
     paths |= {arch: tiny(tmp_path, arch, "Q4_K_M") for arch in ("qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "gpt2")}
     (tmp_path / "my.quant").write_text(MY3)
     mix = tmp_path / "my.quant", "--tensor", "attn_v=Q6_K", "--tensor", "ffn_gate=Q4_0"
@@ -95,7 +102,7 @@ def test_each_family_writes_the_tokens_of_load_model(write, converted, tmp_path)
 
 def test_each_kernel_is_compiled_while_the_model_loads(write, converted, tmp_path):
     mix = "Q4_K_M", "--tensor", "ffn_gate=Q4_0", "--tensor", r"blk.1.attn_k=keep"
-    paths = {case: converted(case, "Q8_0") for case in ("gpt_oss", "gemma4_moe")}
+    paths = {case: converted(case, "Q8_0") for case in known("gpt_oss gemma4_moe")}
     paths["llama"] = tiny(tmp_path, "llama", *mix, attention_bias=True, mlp_bias=True)
     paths["qwen2_moe"] = tiny(tmp_path, "qwen2_moe", "Q4_K_M")
     results = write({name: job(path, dtype="bfloat16") | {"pretends": True} for name, path in paths.items()})

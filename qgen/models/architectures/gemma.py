@@ -157,6 +157,7 @@ _GEMMA4 = replace(
     _GEMMA3,
     name="gemma4",
     model_type="gemma4_text",
+    runs_in_older_vllm=False,  # which cannot read the heads' sizes from transformers' configuration
     settings={
         **PLAIN.settings,
         "layer_types": _gemma4s_layer_kinds,

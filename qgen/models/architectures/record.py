@@ -50,6 +50,7 @@ class Architecture:
     # From numbers of that pass's `Transformer` to the settings that give them.
     step_settings: Mapping[str, str] = field(default_factory=dict)
     runs_in_vllm: bool = True
+    runs_in_older_vllm: bool = True  # that is, before the release that qgen/vllm/older.py names
 
     # ---- How a file differs from the transformers model
     fits: Callable[[Metadata], bool] = lambda keys: True  # tells apart the records of one name

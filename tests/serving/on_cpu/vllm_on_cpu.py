@@ -36,6 +36,11 @@ def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, sca
         output[a:b] = (scores.softmax(dim=-1)[..., :n] @ v).transpose(0, 1)
 
 
+def top_softmax(weights, ids, _places, logits, renormalize, _bias):
+    chosen = logits.float().softmax(dim=-1).topk(ids.shape[-1])
+    weights[:], ids[:] = chosen.values / (chosen.values.sum(dim=-1, keepdim=True) if renormalize else 1), chosen.indices
+
+
 # ---- The batch's bookkeeping: greedy sampling, no speculation
 
 
