@@ -112,7 +112,7 @@ def test_each_kernel_is_compiled_while_the_model_loads(write, converted, tmp_pat
 
 
 def test_under_vllms_compiler(write, environment, tmp_path):
-    """With that variable, its CPU platform traces the whole model, but generates no code."""
+    """With that variable, its CPU platform traces the whole model and cuts it into pieces, but generates no code."""
     environment |= {"TORCHDYNAMO_DISABLE": "0", "VLLM_CPU_CI_ENV": "1"}
     options = {"enforce_eager": False, "kernel_config": {"enable_jit_warmup": False}}
     results = write({arch: job(tiny(tmp_path, arch, "Q4_K_M"), **options) for arch in ("llama", "qwen3_moe")})
