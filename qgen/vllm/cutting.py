@@ -18,8 +18,16 @@ class Part(NamedTuple):
     columns: range
 
     def packed(self) -> Array:
-        assert self.stored.format
-        return cut_columns(self.stored.format, self._with_own_rows().packed(), self.columns, self.stored.tensor.name)
+        """Its columns are in the file's order."""
+        stored = self._with_own_rows()
+        assert stored.format
+        return cut_columns(stored.format, stored.packed(), self.columns, stored.tensor.name, stored.columns)
+
+    def packed_inputs(self) -> Array | None:
+        """Which of its columns each packed one is, if those are in another order."""
+        if not self.stored.format or self.stored.columns is None:
+            return None
+        return self.stored.columns[self.columns.start : self.columns.stop].argsort()
 
     def values(self) -> Array:
         return self._with_own_rows().values()[..., self.columns.start : self.columns.stop]
@@ -34,17 +42,22 @@ class Part(NamedTuple):
         return stored._replace(rows=own, shape=(*experts, len(rows), columns))
 
 
-def cut_columns(fmt: Format, packed: Array, columns: range, name: str) -> Array:
-    """Packed rows that have only these columns, and each its own header."""
+def cut_columns(fmt: Format, packed: Array, columns: range, name: str, places: Array | None = None) -> Array:
+    """Packed rows that have only these columns, and each its own header. `places` are those of all in the file."""
     total, header = fmt.columns(packed.shape[-1]), fmt.header.size
     if len(columns) == total:
         return packed
-    if columns.start % fmt.block or columns.stop % fmt.block:
-        blocks = total // fmt.block
-        sizes = ", ".join(str(size) for size in range(1, blocks + 1) if blocks % size == 0)
+    block_of = (np.arange(total) if places is None else places) // fmt.block
+
+    def is_whole(part: Array) -> bool:
+        return len(np.unique(part)) * fmt.block == len(part)
+
+    if not is_whole(own := block_of[columns.start : columns.stop]):
+        divisors = (size for size in range(1, total // fmt.block + 1) if total % size == 0)
+        sizes = ", ".join(str(size) for size in divisors if all(map(is_whole, np.split(block_of, size))))
         raise Error(
             f"{name} has {total} columns in {fmt.name}, whose blocks of {fmt.block} cannot be cut into parts of "
             f"{len(columns)}; the sizes of tensor parallelism that can cut it are {sizes}"
         )
-    first, last = (header + column // fmt.block * fmt.storage.size for column in (columns.start, columns.stop))
-    return np.concatenate([packed[..., :header], packed[..., first:last]], axis=-1)
+    blocks = packed[..., header:].reshape(*packed.shape[:-1], -1, fmt.storage.size)[..., np.unique(own), :]
+    return np.concatenate([packed[..., :header], blocks.reshape(*packed.shape[:-1], -1)], axis=-1)

@@ -73,9 +73,8 @@ def _written(file: GgufFile, config: Any, vocabulary: Vocabulary, with_tokenizer
 
 def _config(file: GgufFile, release: tuple[int, ...]) -> Any:
     architecture, model = architecture_of(file), empty_model(file)
-    if not architecture.runs_in_vllm:
-        raise Error(f"{file.paths[0]} has the architecture {architecture.name!r}, which qgen does not run in vLLM")
     config = model.config
+    config.update(architecture.vllm_settings)
     if architecture.rotary:
         config.rope_parameters = _rotation(file, model, type(model.get_submodule(architecture.rotary)))
         if beta := config.rope_parameters.get("llama_4_scaling_beta"):  # vLLM looks for it here

@@ -26,7 +26,7 @@ from qgen.vllm import NAME
 from qgen.vllm.cutting import Part
 from qgen.vllm.folder import empty_model
 from qgen.vllm.methods import ExpertsMethod, MatrixMethod
-from qgen.vllm.products import Dense, Gated, SideBySide, Vocabulary
+from qgen.vllm.products import Dense, Gated, Shuffled, SideBySide, Vocabulary
 from qgen.vllm.recording import Recording
 
 
@@ -77,12 +77,13 @@ class _Filler:
                 shapes.pop("bias", None)
                 shapes |= {"bias": (module.out_features,)} if f"{stem}.bias" in tensors else {}
             for kind, shape in shapes.items():
-                values = stand_in(tensors.take(f"{stem}.{kind}", shape))
+                name = f"{stem}.{kind}"
+                values = stand_in(name, tensors.weights(stem, shape) if kind == "weight" else tensors.take(name, shape))
                 yield f"{path}.{kind}", values.t() if is_conv else values
         for name, path in self.architecture.values(self.original):
             owner, _, attribute = path.rpartition(".")
             shape = getattr(self.original.get_submodule(owner), attribute).shape
-            yield path, stand_in(tensors.value(name, shape)).view(shape)
+            yield path, stand_in(name, tensors.value(name, shape)).view(shape)
 
     def _stored_experts(self) -> Iterator[tuple[int, tuple[list[Stored], list[Stored]]]]:
         """Of each layer that has experts: its number, and the weights and any biases of gate, up and down."""
@@ -116,6 +117,8 @@ class _Filler:
         if sum(len(part.rows) for part in parts) != len(layer.weight):
             raise Error(f"{self.file.paths[0]} fills only some rows of vLLM's {path}")
         matrices, block = [self._matrix(part) for part in parts], self.model.get_submodule(path.rpartition(".")[0])
+        if (inputs := parts[0].packed_inputs()) is not None:
+            return Shuffled(matrices, torch.from_numpy(inputs).to(self.device))
         activations = [name for name, module in block.named_modules() if isinstance(module, SiluAndMul | GeluAndMul)]
         match matrices, activations:
             case [Packed() as gate, Packed() as up], [name] if path.endswith(".gate_up_proj"):

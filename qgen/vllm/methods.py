@@ -10,7 +10,9 @@ from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, Unqu
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 
-def method_for(layer: Any) -> Any:
+def method_for(layer: Any, path: str) -> Any:
+    if path.endswith(".kv_b_proj"):  # latent attention multiplies by each head's part of it, and needs those dense
+        return UnquantizedLinearMethod()
     if isinstance(layer, RoutedExperts):
         return ExpertsMethod(layer.moe_config)
     return MatrixMethod() if isinstance(layer, LinearBase | VocabParallelEmbedding) else None
@@ -20,9 +22,14 @@ class MatrixMethod(LinearMethodBase):
     requires_device_loading = False
 
     def create_weights(self, layer: Any, *sizes: Any, **options: Any) -> None:
-        """A dense `weight` without memory, for vLLM's code to load into."""
+        """A `weight` without memory, for vLLM's code to load into.
+
+        Some linear layers would go round this method, to a kernel of their own, if they found floats there.
+        """
         with torch.device("meta"):
             UnquantizedLinearMethod.create_weights(self, layer, *sizes, **options)
+        if isinstance(layer, LinearBase):
+            layer.weight.data = layer.weight.data.to(torch.uint8)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         y: Tensor = layer.packed(x, bias)

@@ -42,7 +42,7 @@ class Quantization(QuantizationConfig):
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from qgen.vllm.methods import method_for
 
-        return method_for(layer)
+        return method_for(layer, prefix)
 
 
 @register_model_loader(NAME)

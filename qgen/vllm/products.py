@@ -45,6 +45,19 @@ class SideBySide(nn.Module):
         return y if bias is None else y + bias
 
 
+class Shuffled(SideBySide):
+    """The packed columns are in another order than the model's. Column j of them takes the input `inputs[j]`."""
+
+    inputs: Tensor
+
+    def __init__(self, matrices: Sequence[Packed | Dense], inputs: Tensor) -> None:
+        super().__init__(matrices)
+        self.register_buffer("inputs", inputs)
+
+    def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return super().forward(x.index_select(-1, self.inputs), bias)
+
+
 class Gated(nn.Module):
     """Gate, up and their activation in one launch. The bias has the gate's values first."""
 

@@ -78,7 +78,7 @@ def test_llama_3s_factors_become_their_settings_again(factor, head, path):
     assert AutoConfig.from_pretrained(pointed(path).model).rope_parameters == rotation
 
 
-def test_refusals(path, converted):
+def test_refusals(path):
     factors = {"rope_freqs.weight": np.linspace(1, 8, 8, dtype=np.float32)}
     for keys, edit in (({}, lambda tensors: tensors.update(factors)), ({"llama.rope.scaling.attn_factor": 2.0}, len)):
         with pytest.raises(qgen.Error, match="scales its rotation in a way for which vLLM has no setting"):
@@ -90,9 +90,8 @@ def test_refusals(path, converted):
     ):
         with pytest.raises(qgen.Error, match=text):
             pointed(path, **given)
-    for case, name in (("deepseek_v3", "deepseek2"), ("qwen3_5_moe", "qwen35moe")):
-        with pytest.raises(qgen.Error, match=f"architecture '{name}', which qgen does not run in vLLM"):
-            pointed(converted(case))
+    with pytest.raises(qgen.Error, match="'mamba'"):
+        pointed(changed_model(path, {"general.architecture": "mamba"}))
 
 
 def test_an_older_vllm_gets_yarns_gain_as_a_factor(path):
@@ -105,5 +104,6 @@ def test_an_older_vllm_gets_yarns_gain_as_a_factor(path):
 def test_what_an_older_vllm_cannot_run_is_refused(path, converted):
     with pytest.raises(qgen.Error, match=r"must never be written, and masking them needs vLLM 0\.36"):
         pointed(changed_model(path, {"tokenizer.ggml.suppress_tokens": [9]}), (0, 26))
-    with pytest.raises(qgen.Error, match=r"architecture 'gemma4', which needs vLLM 0\.36"):
-        pointed(converted("gemma4"), (0, 26))
+    for case, name in (("gemma4", "gemma4"), ("qwen3_5_moe", "qwen35moe")):
+        with pytest.raises(qgen.Error, match=rf"architecture '{name}', which needs vLLM 0\.36"):
+            pointed(converted(case), (0, 26))

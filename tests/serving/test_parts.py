@@ -1,5 +1,7 @@
 """A rank's parts of a matrix, and the products on them. These need no vLLM."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,7 @@ from qgen.codegen.cases import ordinary_weights
 from qgen.models.tensors import Stored
 from qgen.torch import Packed
 from qgen.vllm.cutting import Part, cut_columns
-from qgen.vllm.products import Dense, Gated, SideBySide
+from qgen.vllm.products import Dense, Gated, Shuffled, SideBySide
 
 
 @pytest.mark.parametrize("name", [*qgen.format_names(), "MY3"])
@@ -29,6 +31,24 @@ def test_a_cut_within_a_block_is_refused_with_the_sizes_that_work():
     fmt = qgen.load_format("Q4_K")
     with pytest.raises(qgen.Error, match=r"down has 1536 columns in Q4_K, .* parts of 384; .* are 1, 2, 3, 6$"):
         cut_columns(fmt, np.zeros((1, fmt.row_bytes(1536)), np.uint8), range(384), "down")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_shuffled_columns_are_cut_as_the_model_has_them(ranks):
+    """The file has the model's runs of 64 columns in the order 0, 2, 1, 3."""
+    fmt, x = qgen.load_format("Q8_0"), torch.randn(3, 256)
+    packed, places = ordinary_weights(fmt, 6, 256, 0), np.arange(256).reshape(2, 2, 64).swapaxes(0, 1).ravel()
+    stored = Stored(SimpleNamespace(name="w", format=fmt, shape=(6, 256), packed=packed), slice(0, 6), (6, 256), places)
+    parts = [Part(stored, range(6), range(first, first + 256 // ranks)) for first in range(0, 256, 256 // ranks)]
+    layers = [Shuffled([Packed(fmt, part.packed())], torch.from_numpy(part.packed_inputs())) for part in parts]
+    results = [layer(own, None) for layer, own in zip(layers, x.chunk(ranks, dim=-1), strict=True)]
+    assert_close(sum(results).numpy(), x.numpy() @ fmt.dequantize(packed)[:, places].T, 1e-5)
+
+
+def test_shuffled_columns_allow_fewer_sizes():
+    fmt, places = qgen.load_format("Q4_K"), np.arange(1024).reshape(2, 4, 128).swapaxes(0, 1).ravel()
+    with pytest.raises(qgen.Error, match=r"parts of 256; .* are 1, 2$"):
+        cut_columns(fmt, np.zeros((1, fmt.row_bytes(1024)), np.uint8), range(256), "out", places)
 
 
 @pytest.mark.parametrize("order", [slice(2, 7), np.array([4, 2, 6, 3, 5])])

@@ -27,6 +27,7 @@ HERE, SMOL = Path(__file__).parent, "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = [{"role": "user", "content": "Answer in one word. What is the capital of France?"}]
 PROMPTS = [{"prompt_token_ids": ids} for ids in (list(range(5, 22)), [1, 7, 100, 299, 9])]
 CONVERTED = "mixtral ministral3 smollm3 granite gemma2 gemma3 gemma4 gemma4_moe phi3 phi4_mini gpt_oss glm4 glm4_moe"
+CONVERTED += " deepseek_v2 deepseek_v3 qwen3_5 qwen3_5_moe"
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
@@ -102,7 +103,7 @@ def test_each_family_writes_the_tokens_of_load_model(write, converted, tmp_path)
 
 def test_each_kernel_is_compiled_while_the_model_loads(write, converted, tmp_path):
     mix = "Q4_K_M", "--tensor", "ffn_gate=Q4_0", "--tensor", r"blk.1.attn_k=keep"
-    paths = {case: converted(case, "Q8_0") for case in known("gpt_oss gemma4_moe")}
+    paths = {case: converted(case, "Q8_0") for case in known("gpt_oss gemma4_moe deepseek_v3 qwen3_5")}
     paths["llama"] = tiny(tmp_path, "llama", *mix, attention_bias=True, mlp_bias=True)
     paths["qwen2_moe"] = tiny(tmp_path, "qwen2_moe", "Q4_K_M")
     results = write({name: job(path, dtype="bfloat16") | {"pretends": True} for name, path in paths.items()})

@@ -103,7 +103,6 @@ _SETTINGS: dict[str, Setting] = {
 _V2 = replace(
     PLAIN,
     name="deepseek2",
-    runs_in_vllm=False,
     model_type="deepseek_v2",
     settings=_SETTINGS | {"topk_method": _softmax_choice},
     layer_parts={
@@ -129,6 +128,7 @@ _V3 = replace(
     model_type="deepseek_v3",
     settings=_SETTINGS | {"norm_topk_prob": normalizes_sigmoids},
     layer_values=CHOICE_BIAS,
+    vllm_settings={"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     fits=_has_sigmoids,
 )
 

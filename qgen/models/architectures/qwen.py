@@ -117,7 +117,7 @@ _HYBRID_PARTS = {
 _QWEN3_5 = replace(
     PLAIN,
     name="qwen35",
-    runs_in_vllm=False,
+    runs_in_older_vllm=False,  # which has only the model that also reads pictures
     model_type="qwen3_5_text",
     settings=_HYBRID | DENSE,
     layer_parts=_HYBRID_PARTS | MLP_PARTS,

@@ -49,7 +49,7 @@ class Architecture:
     is_llama_like: bool = False  # whether a layer computes what runtime/cuda/step/passes.py does with these parts
     # From numbers of that pass's `Transformer` to the settings that give them.
     step_settings: Mapping[str, str] = field(default_factory=dict)
-    runs_in_vllm: bool = True
+    vllm_settings: Mapping[str, Any] = field(default_factory=dict)  # that vLLM reads, and transformers takes as given
     runs_in_older_vllm: bool = True  # that is, before the release that qgen/vllm/older.py names
 
     # ---- How a file differs from the transformers model

@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 import torch
+from torch.nn import functional
 
 
 def platform():
@@ -34,6 +35,39 @@ def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, sca
         if sinks is not None:
             scores = torch.cat([scores, sinks[:, None, None].expand(-1, b - a, 1).to(scores)], dim=-1)
         output[a:b] = (scores.softmax(dim=-1)[..., :n] @ v).transpose(0, 1)
+
+
+def attend_to_latents(output, query, cache, scale, block_table, seq_lens):
+    for request, (n, blocks) in enumerate(zip(seq_lens.tolist(), block_table, strict=True)):
+        latents = cache[blocks].flatten(0, -2)[:n]
+        output[request] = (scale * query[request] @ latents.T).softmax(dim=-1) @ latents[:, : output.shape[-1]]
+
+
+def attend_linearly(qkv, b, a, output, name):
+    """Qwen3.5's convolution and gated delta rule, a token at a time. The requests that write come first."""
+    from vllm.forward_context import get_forward_context
+
+    context, name = get_forward_context(), getattr(name, "value", name)
+    if context.attn_metadata is None:  # a warm-up
+        return
+    layer, batch = context.no_compile_layers[name], context.attn_metadata[name]
+    taps, (histories, states) = layer.conv1d.weight[:, 0].T, layer.kv_cache
+    sizes = [layer.key_dim // layer.tp_size] * 2 + [layer.value_dim // layer.tp_size]
+    decays, rates = (-layer.A_log.exp() * functional.softplus(a + layer.dt_bias)).exp(), b.sigmoid()
+    spans = pairwise(batch.non_spec_query_start_loc.tolist())
+    for request, (slot, span) in enumerate(zip(batch.non_spec_state_indices_tensor.tolist(), spans, strict=False)):
+        history, state = histories[slot].view(len(taps) - 1, -1), states[slot]  # [heads, values, keys]
+        if request >= batch.num_decodes and not batch.has_initial_state[request]:
+            history[:], state[:] = 0, 0
+        for token in range(*span):
+            window = torch.cat([history, qkv[token, None]])
+            history[:] = window[1:]
+            q, k, v = (part.view(-1, layer.head_k_dim) for part in functional.silu((window * taps).sum(0)).split(sizes))
+            q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+            q, k = (x.repeat_interleave(len(v) // len(x), dim=0)[:, None].to(state) for x in (q, k))
+            state *= decays[token, :, None, None]
+            state += (rates[token, :, None] * (v - (state * k).sum(-1)))[..., None] * k
+            output[token] = (state * q).sum(-1) * layer.head_k_dim**-0.5
 
 
 def top_softmax(weights, ids, _places, logits, renormalize, _bias):
