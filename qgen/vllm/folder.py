@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,16 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from qgen.codegen.errors import Error
 from qgen.gguf.file import GgufFile
-from qgen.models.architectures import architecture_of
+from qgen.models.architectures import EXPERT_ROLES, architecture_of
 from qgen.models.configuration import config_of
 from qgen.models.filling import rotary_of
 from qgen.models.hub import open_model
-from qgen.models.tensors import Tensors
+from qgen.models.tensors import Stored, Tensors
 from qgen.models.tokenizing import save_tokenizer
 from qgen.models.vocabulary import Vocabulary
 from qgen.runtime.cache import cache_folder
 from qgen.runtime.files import replacing, scratch_folder
+from qgen.torch.mixtures import expert_shapes
 from qgen.torch.operators.keys import format_key
 from qgen.vllm import NAME, older
 
@@ -52,6 +54,16 @@ def empty_model(file: GgufFile) -> Any:
     """The transformers model, without memory. vLLM knows the weights by its names."""
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(config_of(file, Vocabulary(file)))
+
+
+def stored_experts(file: GgufFile, tensors: Tensors, model: Any) -> dict[int, tuple[list[Stored], list[Stored]]]:
+    """By the number of each layer that has experts: the weights and any biases of gate, up and down."""
+    experts = {}
+    for stem, path in architecture_of(file).parts(model):
+        if stem.endswith(EXPERT_ROLES[0]):
+            module, block = model.get_submodule(path.rpartition(".")[0]), stem.rpartition(".")[0]
+            experts[int(block.split(".")[1])] = tensors.experts(block, expert_shapes(module), module.has_bias)
+    return experts
 
 
 def _written(file: GgufFile, config: Any, vocabulary: Vocabulary, with_tokenizer: bool) -> Path:
@@ -88,9 +100,21 @@ def _config(file: GgufFile, release: tuple[int, ...]) -> Any:
         "quant_method": NAME,
         "file": str(Path(file.paths[0]).absolute()),
         "formats": hashlib.sha256(formats.encode()).hexdigest(),
+        "dense_experts": list(_layers_with_dense_experts(file, model)),
         "release": version("qgen-kernels"),
     }
     return config
+
+
+def _layers_with_dense_experts(file: GgufFile, model: Any) -> Iterator[int]:
+    for number, (weights, biases) in stored_experts(file, Tensors(file, architecture_of(file), model), model).items():
+        if all(stored.format for stored in weights):
+            continue
+        if any(stored.format for stored in weights):
+            raise Error(f"{', '.join(stored.tensor.name for stored in weights)} must all be quantized, or none")
+        if biases:
+            raise Error(f"{weights[0].tensor.name} has a bias, and in vLLM such experts must be quantized")
+        yield number
 
 
 def _rotation(file: GgufFile, model: Any, kind: Any) -> dict[str, Any]:

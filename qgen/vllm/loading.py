@@ -1,5 +1,6 @@
 """Gives the model that vLLM built for one rank its weights from a GGUF file."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,22 +10,23 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
 
 from qgen.codegen.errors import Error
+from qgen.codegen.language.expressions import Array
 from qgen.gguf.file import GgufFile, read_gguf
 from qgen.models.architectures import EXPERT_ROLES, architecture_of
 from qgen.models.filling import dense_values, rotary_of
 from qgen.models.tensors import Stored, Tensors
 from qgen.runtime.weights import shared_staging
 from qgen.torch.layers import Experts
-from qgen.torch.mixtures import expert_shapes
 from qgen.torch.packed import Packed
 from qgen.vllm import NAME
 from qgen.vllm.cutting import Part
-from qgen.vllm.folder import empty_model
+from qgen.vllm.folder import empty_model, stored_experts
 from qgen.vllm.methods import ExpertsMethod, MatrixMethod
 from qgen.vllm.products import Dense, Gated, Shuffled, SideBySide, Vocabulary
 from qgen.vllm.recording import Recording
@@ -48,7 +50,7 @@ class _Filler:
         self.recording = Recording(layer.weight for layer in self.layers.values())
 
     def fill(self) -> None:
-        sources, experts = dict(self._sources()), dict(self._stored_experts())
+        sources, experts = dict(self._sources()), stored_experts(self.file, self.tensors, self.original)
         if self.architecture.rotary:  # its factors are in the configuration
             kind = type(self.original.get_submodule(self.architecture.rotary))
             rotary_of(self.file, self.tensors, kind, self.original.config)
@@ -57,11 +59,15 @@ class _Filler:
             self.model.load_weights(iter(checkpoint.items()))
         if unused := [*self.tensors.unused, *self.recording.passed_over()]:
             raise Error(f"{self.file.paths[0]} has {min(unused)}, for which vLLM's model has no place")
+        mixtures = [layer for layer in self.model.modules() if isinstance(layer, RoutedExperts)]
+        stacks = {layer: experts[extract_layer_index(layer.layer_name)] for layer in mixtures}
+        for layer in [layer for layer in mixtures if not isinstance(layer.quant_method, ExpertsMethod)]:
+            with self.recording:
+                _load_dense_experts(layer, stacks.pop(layer)[0])
         self._complete()
         self._pack_matrices()
-        for layer in list(self.model.modules()):
-            if isinstance(getattr(layer, "quant_method", None), ExpertsMethod):
-                layer.packed = self._experts(layer, *experts[extract_layer_index(layer.layer_name)])
+        for layer, (weights, biases) in stacks.items():
+            layer.packed = self._experts(layer, weights, biases)
 
     def _sources(self) -> Iterator[tuple[str, Tensor]]:
         """Stand-ins for all but the experts, by transformers' names."""
@@ -84,13 +90,6 @@ class _Filler:
             owner, _, attribute = path.rpartition(".")
             shape = getattr(self.original.get_submodule(owner), attribute).shape
             yield path, stand_in(name, tensors.value(name, shape)).view(shape)
-
-    def _stored_experts(self) -> Iterator[tuple[int, tuple[list[Stored], list[Stored]]]]:
-        """Of each layer that has experts: its number, and the weights and any biases of gate, up and down."""
-        for stem, path in self.architecture.parts(self.original):
-            if stem.endswith(EXPERT_ROLES[0]):
-                module, block = self.original.get_submodule(path.rpartition(".")[0]), stem.rpartition(".")[0]
-                yield int(block.split(".")[1]), self.tensors.experts(block, expert_shapes(module), module.has_bias)
 
     def _complete(self) -> None:
         """A bias that the file lacks is zero."""
@@ -116,20 +115,38 @@ class _Filler:
             return Vocabulary(self._matrix(part._replace(rows=padded)))
         if sum(len(part.rows) for part in parts) != len(layer.weight):
             raise Error(f"{self.file.paths[0]} fills only some rows of vLLM's {path}")
-        matrices, block = [self._matrix(part) for part in parts], self.model.get_submodule(path.rpartition(".")[0])
+        is_packed, (block, _, name) = all(part.stored.format for part in parts), path.rpartition(".")
+        if name == "gate_up_proj" and is_packed and (halves := self._take_over_activation(block, layer, parts)):
+            gate, up = map(self._packed, halves)
+            return Gated(gate, up, self.architecture.activation)
+        matrices = [self._matrix(part) for part in parts]
         if (inputs := parts[0].packed_inputs()) is not None:
             return Shuffled(matrices, torch.from_numpy(inputs).to(self.device))
-        activations = [name for name, module in block.named_modules() if isinstance(module, SiluAndMul | GeluAndMul)]
-        match matrices, activations:
-            case [Packed() as gate, Packed() as up], [name] if path.endswith(".gate_up_proj"):
-                block.set_submodule(name, nn.Identity())
-                return Gated(gate, up, self.architecture.activation)
         return SideBySide(matrices)
 
+    def _take_over_activation(self, path: str, layer: Any, parts: list[Part]) -> list[Part] | None:
+        """Removes it from the block, and gives the parts of gate and up. A block of an unknown kind keeps it."""
+        block = self.model.get_submodule(path)
+        activations = [name for name, module in block.named_modules() if isinstance(module, SiluAndMul | GeluAndMul)]
+        match parts, activations:
+            case [_, _], [name]:
+                block.set_submodule(name, nn.Identity())
+                return parts
+            case [both], [] if layer.bias is None and self.architecture.role(both.stored.tensor.name) == "ffn_gate_up":
+                # This is transformers' own block, which gathers the ranks' results. Each now gives some inner values.
+                self.model.set_submodule(
+                    path, nn.Sequential(OrderedDict(gate_up_proj=layer, down_proj=block.down_proj))
+                )
+                firsts = both.rows.start // 2, (both.rows.start + both.stored.shape[0]) // 2
+                return [both._replace(rows=range(first, first + len(both.rows) // 2)) for first in firsts]
+        return None
+
     def _matrix(self, part: Part) -> Packed | Dense:
-        if fmt := part.stored.format:
-            return Packed(fmt, part.packed(), self.device, self.dtype)
-        return Dense(dense_values(part, self.device).to(self.dtype))
+        return self._packed(part) if part.stored.format else Dense(dense_values(part, self.device).to(self.dtype))
+
+    def _packed(self, part: Part, experts: slice | Array = np.s_[:]) -> Packed:
+        assert part.stored.format
+        return Packed(part.stored.format, part.packed()[experts], self.device, self.dtype)
 
     def _experts(self, layer: Any, weights: list[Stored], biases: list[Stored]) -> Experts:
         """A rank has some of the inner values of each of its experts. The first one adds down's bias."""
@@ -137,7 +154,7 @@ class _Filler:
         inner, outer = range(rank * size, (rank + 1) * size), range(layer.hidden_size)
         own = np.s_[:] if layer.expert_map is None else np.flatnonzero(layer.expert_map.cpu() >= 0)
         gate, up, down = (
-            self._stack(Part(stored, *cut), own)
+            self._packed(Part(stored, *cut), own)
             for stored, cut in zip(weights, [(inner, outer), (inner, outer), (outer, inner)], strict=True)
         )
         values = [dense_values(bias, self.device).to(self.dtype)[own] for bias in biases]
@@ -145,10 +162,12 @@ class _Filler:
             values = [bias[:, inner.start : inner.stop] for bias in values[:2]] + [values[2] * (rank == 0)]
         return Experts(gate, up, down, self.architecture.activation, values).requires_grad_(False)
 
-    def _stack(self, part: Part, own: Any) -> Packed:
-        if not (fmt := part.stored.format):
-            raise Error(f"{part.stored.tensor.name} is not quantized, and in vLLM qgen runs only quantized experts")
-        return Packed(fmt, part.packed()[own], self.device, self.dtype)
+
+def _load_dense_experts(layer: Any, weights: list[Stored]) -> None:
+    """vLLM's names for gate, up and down are w1, w3 and w2. It takes its rank's share of each expert."""
+    for shard, name, stored in zip(("w1", "w3", "w2"), ("w13_weight", "w13_weight", "w2_weight"), weights, strict=True):
+        for expert, values in enumerate(dense_values(stored, torch.device("cpu"))):
+            layer.weight_loader(getattr(layer, name), values, name, shard, expert)
 
 
 def _holds_matrices(layer: Any) -> bool:

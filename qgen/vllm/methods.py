@@ -1,5 +1,6 @@
 """How vLLM's layers call packed weights. Loading gives each of them a module `packed`."""
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -8,13 +9,15 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.models.utils import extract_layer_index
 
 
-def method_for(layer: Any, path: str) -> Any:
+def method_for(layer: Any, path: str, dense_experts: Container[int]) -> Any:
+    """None leaves a layer to vLLM. It has kernels for the `dense_experts`, which are named by their layers' numbers."""
     if path.endswith(".kv_b_proj"):  # latent attention multiplies by each head's part of it, and needs those dense
         return UnquantizedLinearMethod()
     if isinstance(layer, RoutedExperts):
-        return ExpertsMethod(layer.moe_config)
+        return None if extract_layer_index(path) in dense_experts else ExpertsMethod(layer.moe_config)
     return MatrixMethod() if isinstance(layer, LinearBase | VocabParallelEmbedding) else None
 
 

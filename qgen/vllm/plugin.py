@@ -1,6 +1,6 @@
 """What vLLM is told about qgen. The rest is imported only for a model that asks for qgen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import wraps
 from typing import Any
 
@@ -19,7 +19,11 @@ _OLDEST_CAPABILITY = 75
 
 @register_quantization_config(NAME)
 class Quantization(QuantizationConfig):
-    """It has no settings, since each tensor of the file names its own format."""
+    """Each tensor of the file names its own format. But vLLM must know ahead which layers' experts have none."""
+
+    def __init__(self, dense_experts: Collection[int]) -> None:
+        super().__init__()
+        self.dense_experts = dense_experts
 
     def get_name(self) -> str:
         return NAME
@@ -37,12 +41,12 @@ class Quantization(QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Quantization":
-        return cls()
+        return cls(config["dense_experts"])
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from qgen.vllm.methods import method_for
 
-        return method_for(layer, prefix)
+        return method_for(layer, prefix, self.dense_experts)
 
 
 @register_model_loader(NAME)

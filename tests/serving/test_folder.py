@@ -107,3 +107,14 @@ def test_what_an_older_vllm_cannot_run_is_refused(path, converted):
     for case, name in (("gemma4", "gemma4"), ("qwen3_5_moe", "qwen35moe")):
         with pytest.raises(qgen.Error, match=rf"architecture '{name}', which needs vLLM 0\.36"):
             pointed(converted(case), (0, 26))
+
+
+def test_dense_experts_are_left_to_vllm_where_it_can_take_them(path, converted, run):
+    tiny_model(path, "qwen3_moe", hidden_size=64)
+    run("quantize", path, "second.gguf", "--format", "Q8_0", "--tensor", "blk.1.ffn_*_exps=keep")
+    assert AutoConfig.from_pretrained(pointed("second.gguf").model).quantization_config["dense_experts"] == [1]
+    run("quantize", path, "some.gguf", "--format", "Q8_0", "--tensor", "ffn_down_exps=keep")
+    with pytest.raises(qgen.Error, match=r"blk\.0\.ffn_down_exps\.weight must all be quantized, or none"):
+        pointed("some.gguf")
+    with pytest.raises(qgen.Error, match="has a bias, and in vLLM such experts must be quantized"):
+        pointed(converted("gpt_oss"))

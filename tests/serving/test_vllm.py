@@ -92,13 +92,13 @@ def test_each_family_writes_the_tokens_of_load_model(write, converted, tmp_path)
     paths["llama"] = tiny(tmp_path, "llama", *mix, rope_parameters=LLAMA3, attention_bias=True, mlp_bias=True)
     paths["dense"] = tmp_path / "qwen3.gguf"
     extra = changed_model(paths["dense"], edit=lambda tensors: tensors.update({"blk.0.odd.weight": np.ones(4, "f4")}))
-    paths |= {"refused tensor": extra, "refused experts": tmp_path / "qwen3_moe.gguf"}
+    paths |= {"refused tensor": extra, "dense experts": tmp_path / "qwen3_moe.gguf"}
     results = write({name: job(path, max_model_len=24) for name, path in paths.items()})
     assert "has blk.0.odd.weight, for which vLLM's model has no place" in results["refused tensor"]["error"]
-    assert "runs only quantized experts" in results["refused experts"]["error"]
     for name in ("llama", "qwen2", "qwen3", "gemma3", "granite"):
         products = results[name]["products"]
         assert (products["qkv_proj"], products["gate_up_proj"]) == (["SideBySide", 3], ["Gated", 2]), name
+    assert results["phi3"]["products"]["gate_up_proj"] == ["Gated", 2]
 
 
 def test_each_kernel_is_compiled_while_the_model_loads(write, converted, tmp_path):

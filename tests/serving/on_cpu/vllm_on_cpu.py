@@ -70,6 +70,12 @@ def attend_linearly(qkv, b, a, output, name):
             output[token] = (state * q).sum(-1) * layer.head_k_dim**-0.5
 
 
+def mix_experts(output, x, gate_up, down, gate_up_bias, down_bias, weights, ids, activation, *_):
+    assert (gate_up_bias, down_bias, activation) == (None, None, "silu")
+    gate, up = torch.einsum("tkrc,tc->tkr", gate_up[ids], x).chunk(2, dim=-1)
+    output[:] = torch.einsum("tkrc,tkc,tk->tr", down[ids], functional.silu(gate) * up, weights.to(x))
+
+
 def top_softmax(weights, ids, _places, logits, renormalize, _bias):
     chosen = logits.float().softmax(dim=-1).topk(ids.shape[-1])
     weights[:], ids[:] = chosen.values / (chosen.values.sum(dim=-1, keepdim=True) if renormalize else 1), chosen.indices
