@@ -1,58 +1,18 @@
 """Models by their names on the hub, which is a mock on the loopback address."""
 
-import hashlib
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pytest
 import torch
 from huggingface_hub import constants
+from mock_hub import serving
 from models import tiny_model, write_model
 
 import qgen.torch
 from qgen.models.hub import open_model
 
-COMMIT = "a" * 40
 NAMES = "m-Q4_K_M", "m.q4_k_s", "m-Q2_K", "m-Q2_K_L", "m-BF16", "m-F16", "mmproj-F16", "m-Q6_K", "m-UD-Q6_K", "m[1]"
-
-
-class Hub(BaseHTTPRequestHandler):
-    """It has one repository, owner/repo."""
-
-    def do_GET(self):
-        path, files = unquote(urlsplit(self.path).path), self.server.files
-        name = path.split("/", 5)[-1]
-        if path.startswith("/api/models/owner/repo/tree/"):
-            entries = [{"type": "file", "path": n, "size": len(data), "oid": etag(data)} for n, data in files.items()]
-            self.answer(200, json.dumps(entries).encode())
-        elif path.startswith("/api/models/owner/repo"):
-            self.answer(200, json.dumps({"id": "owner/repo", "sha": COMMIT}).encode())
-        elif path.startswith("/owner/repo/resolve/") and name in files:
-            self.server.fetched += [name] * (self.command == "GET")
-            self.answer(200, files[name])
-        else:
-            self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body, headers=None):
-        self.send_response(status)
-        usual = {"Content-Length": len(body), "ETag": f'"{etag(body)}"', "X-Repo-Commit": COMMIT}
-        for header in (usual | (headers or {})).items():
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
-
-    def log_message(self, *_):
-        pass
-
-
-def etag(data):
-    return hashlib.sha1(data).hexdigest()
 
 
 @pytest.fixture(scope="module")
@@ -70,17 +30,14 @@ def files(tmp_path_factory):
 
 @pytest.fixture
 def hub(files, tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.files, server.fetched, address = files, [], f"http://127.0.0.1:{server.server_port}"
-    settings = {"ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": False}
-    settings["HUGGINGFACE_CO_URL_TEMPLATE"] = address + "/{repo_id}/resolve/{revision}/{filename}"
-    for name, value in (settings | {"HF_HUB_DISABLE_TELEMETRY": True, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.chdir(tmp_path)
-    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    with serving(files) as server:
+        settings = {"ENDPOINT": server.address, "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": False}
+        settings["HUGGINGFACE_CO_URL_TEMPLATE"] = server.address + "/{repo_id}/resolve/{revision}/{filename}"
+        settings |= {"HF_HUB_DISABLE_TELEMETRY": True, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.chdir(tmp_path)
+        yield server
 
 
 @pytest.mark.parametrize(
