@@ -38,6 +38,10 @@ def point_at_folder(arguments: Any, release: tuple[int, ...]) -> None:
         raise Error("a GGUF file has its own configuration; give hf_overrides in place of hf_config_path")
     if arguments.load_format not in ("auto", NAME):
         raise Error(f"qgen loads the file itself, and cannot use the load format {arguments.load_format!r}")
+    if arguments.cpu_offload_gb or arguments.offload_group_size:
+        raise Error("vLLM cannot offload packed weights to the CPU; take a smaller format, or more GPUs")
+    if arguments.revision:
+        raise Error("qgen takes only the latest revision from the hub; download another, and give its path")
     file, name = open_model(arguments.model), arguments.model
     vocabulary, has_own_tokenizer = Vocabulary(file), arguments.tokenizer in (None, name)
     with_tokenizer = has_own_tokenizer and not arguments.skip_tokenizer_init

@@ -24,7 +24,8 @@ def path(tmp_path, monkeypatch):
 
 def pointed(path, release=(0, 36), **given):
     unset = dict.fromkeys(["enable_lora", "hf_config_path", "tokenizer", "skip_tokenizer_init", "served_model_name"])
-    usual = {"model": str(path), "load_format": "auto", "masked_token_ids": None}
+    usual = {"model": str(path), "load_format": "auto", "masked_token_ids": None, "revision": None}
+    usual |= {"cpu_offload_gb": 0, "offload_group_size": 0}
     arguments = SimpleNamespace(**unset | usual | given)
     point_at_folder(arguments, release)
     return arguments
@@ -86,6 +87,9 @@ def test_refusals(path):
     for given, text in (
         ({"enable_lora": True}, "merge the adapter"),
         ({"hf_config_path": "folder"}, "give hf_overrides"),
+        ({"cpu_offload_gb": 2}, "cannot offload"),
+        ({"offload_group_size": 4}, "cannot offload"),
+        ({"revision": "v2"}, "only the latest revision"),
         ({"load_format": "dummy"}, "cannot use the load format 'dummy'"),
     ):
         with pytest.raises(qgen.Error, match=text):

@@ -15,6 +15,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import numpy as np
 import pytest
 import torch
+from mock_hub import serving
 from models import changed_model, real_model, tiny_model
 from support import MY3
 
@@ -38,6 +39,7 @@ def environment(tmp_path):
     loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     paths = os.pathsep.join([str(HERE / "on_cpu"), str(HERE.parents[1])])
     on_cpu = {"PYTHONPATH": paths, "TORCHDYNAMO_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    on_cpu["VLLM_MLA_DISABLE"] = str(int(is_older()))  # 0.26 has latent attention only on a GPU
     folders = {"QGEN_CACHE_DIR": str(tmp_path / "cache"), "VLLM_CACHE_ROOT": str(tmp_path / "vllm")}
     return os.environ | quiet | loopback | on_cpu | folders
 
@@ -54,16 +56,19 @@ def write(environment, tmp_path):
         for name, result in results.items():
             assert ("error" in result) == name.startswith("refused"), (name, result)
             for text in result.get("texts", ()):
-                assert_is_the_models_own(jobs[name]["options"]["model"], *text)
+                assert_is_the_models_own(jobs[name].get("file") or jobs[name]["options"]["model"], *text)
         return results
 
     return write
 
 
+def is_older():
+    return version("vllm").startswith("0.26.")
+
+
 def known(cases):
     """Those of the converted models that the installed vLLM runs."""
-    is_older = version("vllm").startswith("0.26.")
-    return [case for case in cases.split() if not (is_older and case.startswith(("gemma4", "qwen3_5")))]
+    return [case for case in cases.split() if not (is_older() and case.startswith(("gemma4", "qwen3_5")))]
 
 
 def job(path, **options):
@@ -120,9 +125,13 @@ def test_under_vllms_compiler(write, environment, tmp_path):
     assert {arch: result["graphs"] > 0 for arch, result in results.items()} == {"llama": True, "qwen3_moe": True}
 
 
-def test_a_real_model_chats_and_stops(write):
+def test_a_real_model_from_the_hub_chats_and_stops(write, environment, tmp_path):
     path = real_model(SMOL, "Q4_K_M")
-    ((prompt, ids, _),) = write({"chat": job(path) | {"chat": CHAT, "tokens": 30}})["chat"]["texts"]
+    with serving({path.name: path.read_bytes()}) as hub:
+        environment |= {"HF_ENDPOINT": hub.address, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path / "hub")}
+        results = write({"chat": job("owner/repo:Q4_K_M") | {"file": path, "chat": CHAT, "tokens": 30}})
+    assert hub.fetched == [path.name]
+    ((prompt, ids, _),) = results["chat"]["texts"]
     tokenizer = load_tokenizer(path)
     assert prompt == tokenizer.apply_chat_template(CHAT, add_generation_prompt=True).input_ids
     assert "Paris" in tokenizer.decode(ids)
@@ -132,10 +141,12 @@ def test_a_real_model_chats_and_stops(write):
 def test_two_ranks(write, converted, tmp_path):
     (tmp_path / "my.quant").write_text(MY3)
     dense = tiny(tmp_path, "llama", tmp_path / "my.quant", "--pure", tie_word_embeddings=True, num_key_value_heads=1)
-    experts = tiny(tmp_path, "mixtral", "Q8_0")
+    experts, phi3 = tiny(tmp_path, "mixtral", "Q8_0"), tmp_path / "phi3.gguf"
+    assert main(["quantize", str(converted("phi3")), str(phi3), "--format", "Q8_0", "--tensor", "ffn_down=keep"]) == 0
     write(
         {
             "tensors": job(dense, tensor_parallel_size=2),
+            "gate and up in one tensor": job(phi3, tensor_parallel_size=2),
             "pipeline": job(dense, pipeline_parallel_size=2),
             "experts' tensors": job(experts, tensor_parallel_size=2),
             "whole experts": job(converted("gpt_oss", "Q8_0"), tensor_parallel_size=2, enable_expert_parallel=True),
