@@ -51,7 +51,7 @@ def attend_linearly(qkv, b, a, output, name):
     if context.attn_metadata is None:  # a warm-up
         return
     layer, batch = context.no_compile_layers[name], context.attn_metadata[name]
-    taps, (histories, states) = layer.conv1d.weight[:, 0].T, layer.kv_cache
+    taps, (histories, states) = layer.conv1d.weight.flatten(1).T, layer.kv_cache
     sizes = [layer.key_dim // layer.tp_size] * 2 + [layer.value_dim // layer.tp_size]
     decays, rates = (-layer.A_log.exp() * functional.softplus(a + layer.dt_bias)).exp(), b.sigmoid()
     spans = pairwise(batch.non_spec_query_start_loc.tolist())
