@@ -28,7 +28,7 @@ from qgen.vllm import NAME, older
 _BANDS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}  # those of every Llama 3
 
 
-def point_at_folder(arguments: Any, release: tuple[int, ...]) -> None:
+def point_at_folder(arguments: Any, release: tuple[int, int]) -> None:
     """Changes the `EngineArgs` of that release of vLLM, once, from a file to its folder. The model keeps its name."""
     if Path(arguments.model).parent == cache_folder().absolute() / "vllm":
         return
@@ -87,7 +87,7 @@ def _written(file: GgufFile, config: Any, vocabulary: Vocabulary, with_tokenizer
     return folder
 
 
-def _config(file: GgufFile, release: tuple[int, ...]) -> Any:
+def _config(file: GgufFile, release: tuple[int, int]) -> Any:
     architecture, model = architecture_of(file), empty_model(file)
     config = model.config
     config.update(architecture.vllm_settings)
@@ -97,7 +97,7 @@ def _config(file: GgufFile, release: tuple[int, ...]) -> Any:
             context = config.rope_parameters["original_max_position_embeddings"]
             config.llama_4_scaling = {"beta": beta, "original_max_position_embeddings": context}
     if release < older.CURRENT:
-        older.adapt_to_older_vllm(file, model)
+        older.adapt_to_older_vllm(file, model, release)
     formats = repr([(name, format_key(tensor.format)) for name, tensor in file.items() if tensor.format])
     config.architectures, config.dtype = [type(model).__name__], torch.bfloat16
     config.quantization_config = {

@@ -1,4 +1,4 @@
-"""All that differs for a vLLM before 0.36, such as 0.26, which is the last for torch 2.11."""
+"""All that differs for vLLM 0.26, which is the last release for torch 2.11."""
 
 import math
 from typing import Any
@@ -7,13 +7,16 @@ from qgen.codegen.errors import Error
 from qgen.gguf.file import GgufFile
 from qgen.models.architectures import architecture_of
 from qgen.models.vocabulary import Vocabulary
+from qgen.runtime.cuda.releases import dotted
 
-CURRENT = 0, 36
+OLDER, CURRENT = (0, 26), (0, 36)
 
 
-def adapt_to_older_vllm(file: GgufFile, model: Any) -> None:
+def adapt_to_older_vllm(file: GgufFile, model: Any, release: tuple[int, int]) -> None:
     """Changes the configuration of the transformers model, or refuses the file."""
-    architecture, needed = architecture_of(file), f"needs vLLM {'.'.join(map(str, CURRENT))}"
+    architecture, needed = architecture_of(file), f"needs vLLM {dotted(CURRENT)}"
+    if release != OLDER:  # it may have only some of the differences
+        raise Error(f"qgen runs in vLLM {dotted(OLDER)} and {dotted(CURRENT)}, and this is {dotted(release)}")
     if not architecture.runs_in_older_vllm:
         raise Error(f"{file.paths[0]} has the architecture {architecture.name!r}, which {needed}")
     if Vocabulary(file).suppressed():

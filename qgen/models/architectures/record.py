@@ -50,7 +50,7 @@ class Architecture:
     # From numbers of that pass's `Transformer` to the settings that give them.
     step_settings: Mapping[str, str] = field(default_factory=dict)
     vllm_settings: Mapping[str, Any] = field(default_factory=dict)  # that vLLM reads, and transformers takes as given
-    runs_in_older_vllm: bool = True  # that is, before the release that qgen/vllm/older.py names
+    runs_in_older_vllm: bool = True  # the release that qgen/vllm/older.py is for
 
     # ---- How a file differs from the transformers model
     fits: Callable[[Metadata], bool] = lambda keys: True  # tells apart the records of one name
