@@ -110,7 +110,7 @@ def test_what_an_older_vllm_cannot_run_is_refused(path, converted):
         pointed(changed_model(path, {"tokenizer.ggml.suppress_tokens": [9]}), (0, 26))
     with pytest.raises(qgen.Error, match=r"runs in vLLM 0\.26 and 0\.36, and this is 0\.30"):
         pointed(path, (0, 30))
-    for case, name in (("gemma4", "gemma4"), ("qwen3_5_moe", "qwen35moe")):
+    for case, name in (("deepseek_v3", "deepseek2"), ("gemma4", "gemma4"), ("qwen3_5_moe", "qwen35moe")):
         with pytest.raises(qgen.Error, match=rf"architecture '{name}', which needs vLLM 0\.36"):
             pointed(converted(case), (0, 26))
 

@@ -39,7 +39,6 @@ def environment(tmp_path):
     loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     paths = os.pathsep.join([str(HERE / "on_cpu"), str(HERE.parents[1])])
     on_cpu = {"PYTHONPATH": paths, "TORCHDYNAMO_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    on_cpu["VLLM_MLA_DISABLE"] = str(int(is_older()))  # 0.26 has latent attention only on a GPU
     folders = {"QGEN_CACHE_DIR": str(tmp_path / "cache"), "VLLM_CACHE_ROOT": str(tmp_path / "vllm")}
     return os.environ | quiet | loopback | on_cpu | folders
 
@@ -62,13 +61,10 @@ def write(environment, tmp_path):
     return write
 
 
-def is_older():
-    return version("vllm").startswith("0.26.")
-
-
 def known(cases):
     """Those of the converted models that the installed vLLM runs."""
-    return [case for case in cases.split() if not (is_older() and case.startswith(("gemma4", "qwen3_5")))]
+    refused = ("deepseek", "gemma4", "qwen3_5") if version("vllm").startswith("0.26.") else ()
+    return [case for case in cases.split() if not case.startswith(refused)]
 
 
 def job(path, **options):

@@ -103,6 +103,7 @@ _SETTINGS: dict[str, Setting] = {
 _V2 = replace(
     PLAIN,
     name="deepseek2",
+    runs_in_older_vllm=False,  # which has latent attention only on a GPU, where that has not been checked
     model_type="deepseek_v2",
     settings=_SETTINGS | {"topk_method": _softmax_choice},
     layer_parts={
