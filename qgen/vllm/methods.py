@@ -1,5 +1,6 @@
 """How vLLM's layers call packed weights. Loading gives each of them a module `packed`."""
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -8,11 +9,15 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.models.utils import extract_layer_index
 
 
-def method_for(layer: Any) -> Any:
+def method_for(layer: Any, path: str, dense_experts: Container[int]) -> Any:
+    """None leaves a layer to vLLM. It has kernels for the `dense_experts`, which are named by their layers' numbers."""
+    if path.endswith(".kv_b_proj"):  # latent attention multiplies by each head's part of it, and needs those dense
+        return UnquantizedLinearMethod()
     if isinstance(layer, RoutedExperts):
-        return ExpertsMethod(layer.moe_config)
+        return None if extract_layer_index(path) in dense_experts else ExpertsMethod(layer.moe_config)
     return MatrixMethod() if isinstance(layer, LinearBase | VocabParallelEmbedding) else None
 
 
@@ -20,9 +25,14 @@ class MatrixMethod(LinearMethodBase):
     requires_device_loading = False
 
     def create_weights(self, layer: Any, *sizes: Any, **options: Any) -> None:
-        """A dense `weight` without memory, for vLLM's code to load into."""
+        """A `weight` without memory, for vLLM's code to load into.
+
+        Some linear layers would go round this method, to a kernel of their own, if they found floats there.
+        """
         with torch.device("meta"):
             UnquantizedLinearMethod.create_weights(self, layer, *sizes, **options)
+        if isinstance(layer, LinearBase):
+            layer.weight.data = layer.weight.data.to(torch.uint8)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         y: Tensor = layer.packed(x, bias)
@@ -46,5 +56,5 @@ class ExpertsMethod(FusedMoEMethodBase):
         """vLLM runs the shared experts itself. Its map gives -1 for another rank's expert, which then adds nothing."""
         if layer.expert_map is not None:
             topk_ids = torch.where(topk_ids < 0, topk_ids, layer.expert_map[topk_ids])
-        y: Tensor = layer.packed(x, topk_ids, topk_weights)
+        y: Tensor = layer.packed(x, topk_ids.int(), topk_weights.float())  # as most routers give them
         return y

@@ -1,10 +1,11 @@
 """What vLLM is told about qgen. The rest is imported only for a model that asks for qgen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import wraps
 from typing import Any
 
 import torch
+import vllm
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
@@ -18,7 +19,11 @@ _OLDEST_CAPABILITY = 75
 
 @register_quantization_config(NAME)
 class Quantization(QuantizationConfig):
-    """It has no settings, since each tensor of the file names its own format."""
+    """Each tensor of the file names its own format. But vLLM must know ahead which layers' experts have none."""
+
+    def __init__(self, dense_experts: Collection[int]) -> None:
+        super().__init__()
+        self.dense_experts = dense_experts
 
     def get_name(self) -> str:
         return NAME
@@ -36,12 +41,12 @@ class Quantization(QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Quantization":
-        return cls()
+        return cls(config["dense_experts"])
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from qgen.vllm.methods import method_for
 
-        return method_for(layer)
+        return method_for(layer, prefix, self.dense_experts)
 
 
 @register_model_loader(NAME)
@@ -54,6 +59,13 @@ class Loader(BaseModelLoader):
 
         fill(model, model_config)
 
+    def load_model(self, vllm_config: Any, *more: Any, **options: Any) -> Any:
+        from qgen.vllm.compiling import compile_ahead
+
+        model = super().load_model(vllm_config, *more, **options)
+        compile_ahead(model, vllm_config)
+        return model
+
 
 def _with_folder(create: Callable[..., Any]) -> Callable[..., Any]:
     """vLLM looks for a config.json before it asks any plug-in, so the arguments must name a folder by then."""
@@ -63,7 +75,7 @@ def _with_folder(create: Callable[..., Any]) -> Callable[..., Any]:
         if arguments.quantization == NAME:
             from qgen.vllm.folder import point_at_folder
 
-            point_at_folder(arguments)
+            point_at_folder(arguments, vllm.__version_tuple__[:2])
         return create(arguments, *more, **options)
 
     return wrapped

@@ -22,17 +22,18 @@ def path(tmp_path, monkeypatch):
     return tmp_path / "m.gguf"
 
 
-def pointed(path, **given):
+def pointed(path, release=(0, 36), **given):
     unset = dict.fromkeys(["enable_lora", "hf_config_path", "tokenizer", "skip_tokenizer_init", "served_model_name"])
-    usual = {"model": str(path), "load_format": "auto", "masked_token_ids": None}
+    usual = {"model": str(path), "load_format": "auto", "masked_token_ids": None, "revision": None}
+    usual |= {"cpu_offload_gb": 0, "offload_group_size": 0}
     arguments = SimpleNamespace(**unset | usual | given)
-    point_at_folder(arguments)
+    point_at_folder(arguments, release)
     return arguments
 
 
 def test_the_model_keeps_its_name_and_a_given_tokenizer(path):
     arguments = pointed(path)
-    point_at_folder(again := SimpleNamespace(**vars(arguments)))
+    point_at_folder(again := SimpleNamespace(**vars(arguments)), (0, 36))
     assert again == arguments
     assert (arguments.served_model_name, arguments.tokenizer) == (str(path), arguments.model)
     arguments = pointed(path, served_model_name=["mine"], tokenizer="another")
@@ -78,7 +79,7 @@ def test_llama_3s_factors_become_their_settings_again(factor, head, path):
     assert AutoConfig.from_pretrained(pointed(path).model).rope_parameters == rotation
 
 
-def test_refusals(path, converted):
+def test_refusals(path):
     factors = {"rope_freqs.weight": np.linspace(1, 8, 8, dtype=np.float32)}
     for keys, edit in (({}, lambda tensors: tensors.update(factors)), ({"llama.rope.scaling.attn_factor": 2.0}, len)):
         with pytest.raises(qgen.Error, match="scales its rotation in a way for which vLLM has no setting"):
@@ -86,10 +87,40 @@ def test_refusals(path, converted):
     for given, text in (
         ({"enable_lora": True}, "merge the adapter"),
         ({"hf_config_path": "folder"}, "give hf_overrides"),
+        ({"cpu_offload_gb": 2}, "cannot offload"),
+        ({"offload_group_size": 4}, "cannot offload"),
+        ({"revision": "v2"}, "only the latest revision"),
         ({"load_format": "dummy"}, "cannot use the load format 'dummy'"),
     ):
         with pytest.raises(qgen.Error, match=text):
             pointed(path, **given)
-    for case, name in (("deepseek_v3", "deepseek2"), ("qwen3_5_moe", "qwen35moe")):
-        with pytest.raises(qgen.Error, match=f"architecture '{name}', which qgen does not run in vLLM"):
-            pointed(converted(case))
+    with pytest.raises(qgen.Error, match="'mamba'"):
+        pointed(changed_model(path, {"general.architecture": "mamba"}))
+
+
+def test_an_older_vllm_gets_yarns_gain_as_a_factor(path):
+    """This model damps the usual gain, 1 + 0.1 ln 12, to 1."""
+    tiny_model(path, "ministral3", hidden_size=64, intermediate_size=64)
+    old, new = (AutoConfig.from_pretrained(pointed(path, release).model) for release in ((0, 26), (0, 36)))
+    assert old.rope_parameters == new.rope_parameters | {"attn_factor": pytest.approx(0.80097, rel=1e-5)}
+
+
+def test_what_an_older_vllm_cannot_run_is_refused(path, converted):
+    with pytest.raises(qgen.Error, match=r"must never be written, and masking them needs vLLM 0\.36"):
+        pointed(changed_model(path, {"tokenizer.ggml.suppress_tokens": [9]}), (0, 26))
+    with pytest.raises(qgen.Error, match=r"runs in vLLM 0\.26 and 0\.36, and this is 0\.30"):
+        pointed(path, (0, 30))
+    for case, name in (("deepseek_v3", "deepseek2"), ("gemma4", "gemma4"), ("qwen3_5_moe", "qwen35moe")):
+        with pytest.raises(qgen.Error, match=rf"architecture '{name}', which needs vLLM 0\.36"):
+            pointed(converted(case), (0, 26))
+
+
+def test_dense_experts_are_left_to_vllm_where_it_can_take_them(path, converted, run):
+    tiny_model(path, "qwen3_moe", hidden_size=64)
+    run("quantize", path, "second.gguf", "--format", "Q8_0", "--tensor", "blk.1.ffn_*_exps=keep")
+    assert AutoConfig.from_pretrained(pointed("second.gguf").model).quantization_config["dense_experts"] == [1]
+    run("quantize", path, "some.gguf", "--format", "Q8_0", "--tensor", "ffn_down_exps=keep")
+    with pytest.raises(qgen.Error, match=r"blk\.0\.ffn_down_exps\.weight must all be quantized, or none"):
+        pointed("some.gguf")
+    with pytest.raises(qgen.Error, match="has a bias, and in vLLM such experts must be quantized"):
+        pointed(converted("gpt_oss"))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
@@ -14,6 +15,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import numpy as np
 import pytest
 import torch
+from mock_hub import serving
 from models import changed_model, real_model, tiny_model
 from support import MY3
 
@@ -26,6 +28,7 @@ HERE, SMOL = Path(__file__).parent, "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = [{"role": "user", "content": "Answer in one word. What is the capital of France?"}]
 PROMPTS = [{"prompt_token_ids": ids} for ids in (list(range(5, 22)), [1, 7, 100, 299, 9])]
 CONVERTED = "mixtral ministral3 smollm3 granite gemma2 gemma3 gemma4 gemma4_moe phi3 phi4_mini gpt_oss glm4 glm4_moe"
+CONVERTED += " deepseek_v2 deepseek_v3 qwen3_5 qwen3_5_moe"
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
@@ -52,10 +55,16 @@ def write(environment, tmp_path):
         for name, result in results.items():
             assert ("error" in result) == name.startswith("refused"), (name, result)
             for text in result.get("texts", ()):
-                assert_is_the_models_own(jobs[name]["options"]["model"], *text)
+                assert_is_the_models_own(jobs[name].get("file") or jobs[name]["options"]["model"], *text)
         return results
 
     return write
+
+
+def known(cases):
+    """Those of the converted models that the installed vLLM runs."""
+    refused = ("deepseek", "gemma4", "qwen3_5") if version("vllm").startswith("0.26.") else ()
+    return [case for case in cases.split() if not case.startswith(refused)]
 
 
 def job(path, **options):
@@ -77,33 +86,48 @@ def tiny(folder, arch, *options, **changes):
 
 
 def test_each_family_writes_the_tokens_of_load_model(write, converted, tmp_path):
-    paths = {case: converted(case, "Q8_0") for case in CONVERTED.split()}
+    paths = {case: converted(case, "Q8_0") for case in known(CONVERTED)}
     paths |= {arch: tiny(tmp_path, arch, "Q4_K_M") for arch in ("qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "gpt2")}
     (tmp_path / "my.quant").write_text(MY3)
     mix = tmp_path / "my.quant", "--tensor", "attn_v=Q6_K", "--tensor", "ffn_gate=Q4_0"
     paths["llama"] = tiny(tmp_path, "llama", *mix, rope_parameters=LLAMA3, attention_bias=True, mlp_bias=True)
     paths["dense"] = tmp_path / "qwen3.gguf"
     extra = changed_model(paths["dense"], edit=lambda tensors: tensors.update({"blk.0.odd.weight": np.ones(4, "f4")}))
-    paths |= {"refused tensor": extra, "refused experts": tmp_path / "qwen3_moe.gguf"}
+    paths |= {"refused tensor": extra, "dense experts": tmp_path / "qwen3_moe.gguf"}
     results = write({name: job(path, max_model_len=24) for name, path in paths.items()})
     assert "has blk.0.odd.weight, for which vLLM's model has no place" in results["refused tensor"]["error"]
-    assert "runs only quantized experts" in results["refused experts"]["error"]
     for name in ("llama", "qwen2", "qwen3", "gemma3", "granite"):
         products = results[name]["products"]
         assert (products["qkv_proj"], products["gate_up_proj"]) == (["SideBySide", 3], ["Gated", 2]), name
+    assert results["phi3"]["products"]["gate_up_proj"] == ["Gated", 2]
+
+
+def test_each_kernel_is_compiled_while_the_model_loads(write, converted, tmp_path):
+    mix = "Q4_K_M", "--tensor", "ffn_gate=Q4_0", "--tensor", r"blk.1.attn_k=keep"
+    paths = {case: converted(case, "Q8_0") for case in known("gpt_oss gemma4_moe deepseek_v3 qwen3_5")}
+    paths["llama"] = tiny(tmp_path, "llama", *mix, attention_bias=True, mlp_bias=True)
+    paths["qwen2_moe"] = tiny(tmp_path, "qwen2_moe", "Q4_K_M")
+    results = write({name: job(path, dtype="bfloat16") | {"pretends": True} for name, path in paths.items()})
+    for name, result in results.items():
+        assert result["launched"] > 10, name
+        assert result["late"] == [], name
 
 
 def test_under_vllms_compiler(write, environment, tmp_path):
-    """With that variable, its CPU platform traces the whole model, but generates no code."""
+    """With that variable, its CPU platform traces the whole model and cuts it into pieces, but generates no code."""
     environment |= {"TORCHDYNAMO_DISABLE": "0", "VLLM_CPU_CI_ENV": "1"}
     options = {"enforce_eager": False, "kernel_config": {"enable_jit_warmup": False}}
     results = write({arch: job(tiny(tmp_path, arch, "Q4_K_M"), **options) for arch in ("llama", "qwen3_moe")})
-    assert all(result["graphs"] for result in results.values())
+    assert {arch: result["graphs"] > 0 for arch, result in results.items()} == {"llama": True, "qwen3_moe": True}
 
 
-def test_a_real_model_chats_and_stops(write):
+def test_a_real_model_from_the_hub_chats_and_stops(write, environment, tmp_path):
     path = real_model(SMOL, "Q4_K_M")
-    ((prompt, ids, _),) = write({"chat": job(path) | {"chat": CHAT, "tokens": 30}})["chat"]["texts"]
+    with serving({path.name: path.read_bytes()}) as hub:
+        environment |= {"HF_ENDPOINT": hub.address, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path / "hub")}
+        results = write({"chat": job("owner/repo:Q4_K_M") | {"file": path, "chat": CHAT, "tokens": 30}})
+    assert hub.fetched == [path.name]
+    ((prompt, ids, _),) = results["chat"]["texts"]
     tokenizer = load_tokenizer(path)
     assert prompt == tokenizer.apply_chat_template(CHAT, add_generation_prompt=True).input_ids
     assert "Paris" in tokenizer.decode(ids)
@@ -113,10 +137,12 @@ def test_a_real_model_chats_and_stops(write):
 def test_two_ranks(write, converted, tmp_path):
     (tmp_path / "my.quant").write_text(MY3)
     dense = tiny(tmp_path, "llama", tmp_path / "my.quant", "--pure", tie_word_embeddings=True, num_key_value_heads=1)
-    experts = tiny(tmp_path, "mixtral", "Q8_0")
+    experts, phi3 = tiny(tmp_path, "mixtral", "Q8_0"), tmp_path / "phi3.gguf"
+    assert main(["quantize", str(converted("phi3")), str(phi3), "--format", "Q8_0", "--tensor", "ffn_down=keep"]) == 0
     write(
         {
             "tensors": job(dense, tensor_parallel_size=2),
+            "gate and up in one tensor": job(phi3, tensor_parallel_size=2),
             "pipeline": job(dense, pipeline_parallel_size=2),
             "experts' tensors": job(experts, tensor_parallel_size=2),
             "whole experts": job(converted("gpt_oss", "Q8_0"), tensor_parallel_size=2, enable_expert_parallel=True),
