@@ -61,9 +61,13 @@ def write(environment, tmp_path):
     return write
 
 
+def is_older():
+    return version("vllm").startswith("0.26.")
+
+
 def known(cases):
     """Those of the converted models that the installed vLLM runs."""
-    refused = ("deepseek", "gemma4", "qwen3_5") if version("vllm").startswith("0.26.") else ()
+    refused = ("deepseek", "gemma4", "qwen3_5") if is_older() else ()
     return [case for case in cases.split() if not case.startswith(refused)]
 
 
@@ -116,7 +120,7 @@ def test_each_kernel_is_compiled_while_the_model_loads(write, converted, tmp_pat
 def test_under_vllms_compiler(write, environment, tmp_path):
     """With that variable, its CPU platform traces the whole model and cuts it into pieces, but generates no code."""
     environment |= {"TORCHDYNAMO_DISABLE": "0", "VLLM_CPU_CI_ENV": "1"}
-    options = {"enforce_eager": False, "kernel_config": {"enable_jit_warmup": False}}
+    options = {"enforce_eager": False, "kernel_config": {} if is_older() else {"enable_jit_warmup": False}}
     results = write({arch: job(tiny(tmp_path, arch, "Q4_K_M"), **options) for arch in ("llama", "qwen3_moe")})
     assert {arch: result["graphs"] > 0 for arch, result in results.items()} == {"llama": True, "qwen3_moe": True}
 
