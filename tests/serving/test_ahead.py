@@ -33,6 +33,12 @@ def test_no_number_of_tokens_needs_another_kernel(name, arch):
     assert set(ahead.product_kernels(gpu, [product], 1030)) == planned_one_by_one(gpu, product, 1030)
 
 
+def test_a_change_of_plan_between_two_tiles_is_found():
+    """From 145 to 152 tokens no tiling needs a further tile, but adding up the splits grows dearer."""
+    gpu, product = typical_gpu("sm_90a"), DOWN._replace(format=Q4_K)
+    assert set(ahead.product_kernels(gpu, [product], 152)) == planned_one_by_one(gpu, product, 152)
+
+
 def test_a_tuned_variant_for_a_single_number_of_tokens_is_found():
     gpu, odd = typical_gpu("sm_90a"), HopperMmq(tokens=8, columns=64, splits=7)
     by_rule = set(ahead.product_kernels(gpu, [DOWN], 48))
