@@ -1,6 +1,6 @@
 import io
 import sys
-from signal import SIGINT, SIGTERM, raise_signal
+from signal import SIGINT, SIGTERM, default_int_handler, raise_signal, signal
 from types import SimpleNamespace
 
 import numpy as np
@@ -186,6 +186,7 @@ def test_a_writer_that_goes_back_in_its_cache_writes_as_a_new_one(family, build,
 
 @pytest.mark.parametrize(("signals", "status"), [([SIGINT], 0), ([SIGINT, SIGINT], 130), ([SIGTERM], 130)])
 def test_ctrl_c_stops_only_the_answer(signals, status, model, converse, monkeypatch):
+    signal(SIGINT, default_int_handler)  # a shell's background job starts with it ignored
     path, waiting = with_logits(model, np.arange(300) == 3, {"tokenizer.chat_template": TURNS}), list(signals)
 
     def interrupt(text):
