@@ -2,14 +2,14 @@
 
 import math
 import re
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from gguf import GGMLQuantizationType as TypeId
 from gguf import Keys
 
 from qgen.codegen.errors import Error
-from qgen.codegen.format import Format, as_built_in, built_in_data, is_built_in, load_format
+from qgen.codegen.format import Format, built_in_data, load_format
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.scaled import with_row_factor
 from qgen.convert.rules import architecture, count_of
@@ -23,9 +23,7 @@ _LEAST_FACTOR = 2.0**-100  # which a matrix of zeros would otherwise fall below
 
 
 def needs_side_scale(fmt: object) -> bool:
-    if not isinstance(fmt, Format):
-        return False
-    return is_built_in(meant := as_built_in(fmt)) and meant.name in built_in_data(_DATA)["formats"]
+    return isinstance(fmt, Format) and _listed_as(fmt) is not None
 
 
 def can_have_side_scale(model: GgufFile, tensor: Tensor) -> bool:
@@ -46,7 +44,7 @@ def format_for_the_others() -> Format:
 
 def standing_alone(fmt: Format) -> Format:
     """Outside a file, a factor in each row takes the place of the side scale."""
-    return with_row_factor(as_built_in(fmt)) if needs_side_scale(fmt) else fmt
+    return with_row_factor(listed) if (listed := _listed_as(fmt)) else fmt
 
 
 class SideScale:
@@ -75,6 +73,12 @@ class SideScale:
 
     def stored(self) -> Array:
         return self.factors * self._older.dequantize().ravel() if self._older else self.factors
+
+
+@lru_cache(maxsize=64)
+def _listed_as(fmt: Format) -> Format | None:
+    """The format that means the same, among those that get a side scale."""
+    return next(filter(fmt.means_the_same, map(load_format, built_in_data(_DATA)["formats"])), None)
 
 
 def _name_for(tensor: Tensor) -> str:
