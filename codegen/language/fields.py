@@ -43,10 +43,14 @@ class Field:
 
     def value(self, raw: Array) -> Array:
         """What the raw bits mean, as int64 or float32."""
-        if self.type in ("f16", "e5m2"):  # the shorter of each pair is the top half of the longer
-            return _from_f16(raw << np.uint16(16 - self.bits))
-        if self.type in ("f32", "bf16"):
-            return (raw.astype(np.uint32) << np.uint32(32 - self.bits)).view(np.float32)
+        if self.type == "f16":
+            return _from_f16(raw)
+        if self.type == "e5m2":  # the top half of an f16
+            return _from_f16(raw << np.uint16(8))
+        if self.type == "f32":
+            return raw.astype(np.uint32).view(np.float32)
+        if self.type == "bf16":  # the top half of an f32
+            return (raw.astype(np.uint32) << np.uint32(16)).view(np.float32)
         whole = raw.astype(np.int64)
         if self.type == "e4m3":  # shifted into an f16, it is 256 times too small
             return _from_f16((whole & 0x80) << 8 | np.where(whole & 0x7F == 0x7F, 0xFC, whole & 0x7F) << 7) * 256
