@@ -2,16 +2,15 @@
 
 import math
 
-import ml_dtypes
 import numpy as np
 
 from qgen.codegen.codec.rows import join, pack_nearest
+from qgen.codegen.codec.values import WIDE_FLOATS
 from qgen.codegen.language.expressions import Array
 from qgen.codegen.language.fields import Field, every_value, split_joined, total_bits
 from qgen.codegen.language.spec import Spec
 
 _SCALE_EXPONENT = -7  # float fields are drawn with sizes from 2^-7 to 2^-5, like the scales of real models
-_WIDE_FLOATS = {"f16": np.float16, "f32": np.float32, "bf16": ml_dtypes.bfloat16}
 _LARGEST_LEVEL = 2.0**60  # a product of larger ones might overflow
 
 
@@ -83,7 +82,8 @@ def sparse_tokens(columns: int) -> Array:
 
 def _tamed(spec: Spec, raws: dict[str, Array]) -> dict[str, Array]:
     """The raw values, with another code for each whose float levels are huge or not finite."""
-    book = spec.codebook
+    if not (book := spec.codebook).is_float:
+        return raws
     is_tame = np.asarray((np.abs(book.levels, dtype=np.float32) < _LARGEST_LEVEL).all(axis=2))
     if is_tame.all():
         return raws
@@ -104,9 +104,9 @@ def _ordinary_fields(spec: Spec, rows: int, columns: int, rng: np.random.Generat
 
 def _draw(field: Field, choices: Array | None, shape: tuple[int, int], rng: np.random.Generator) -> Array:
     """Random raw values of a field. Floats get ordinary sizes, and an integer is one of `choices`, if there are any."""
-    if field.type in _WIDE_FLOATS:
+    if field.type in WIDE_FLOATS:
         values: Array = np.exp2(_SCALE_EXPONENT + 2 * rng.random(shape)) * rng.choice([-1, 1], shape)
-        return values.astype(_WIDE_FLOATS[field.type]).view(f"<u{field.bits // 8}")
+        return values.astype(WIDE_FLOATS[field.type]).view(f"<u{field.bits // 8}")
     if field.is_float:
         sizes = field.value(np.arange(field.choices))
         choices = np.flatnonzero((sizes >= 0.25) & (sizes <= 1))

@@ -20,6 +20,7 @@ FLOAT_DTYPES: dict[str, np.dtype[Any]] = {
     "e5m2": np.dtype(ml_dtypes.float8_e5m2),
     "ue4m3": np.dtype(ml_dtypes.float8_e4m3fn),
 }
+WIDE_FLOATS = {name: dtype for name, dtype in FLOAT_DTYPES.items() if dtype.itemsize > 1}  # too many values to list
 
 
 def unpack_values(spec: Spec, packed: Array) -> dict[str, Array]:

@@ -8,6 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from qgen.codegen.codec.values import WIDE_FLOATS
 from qgen.codegen.errors import Error
 from qgen.codegen.language.expressions import Array, Expr
 from qgen.codegen.language.fields import Field, every_value
@@ -17,9 +18,8 @@ from qgen.codegen.quantizer.arrays import Module
 State = dict[str, Array]  # the value of each field of the scale and offset, as one float32 for each group
 
 FLOAT_TYPES: dict[str, np.finfo[Any]] = {
-    "f16": np.finfo(np.float16),
-    "bf16": ml_dtypes.finfo(ml_dtypes.bfloat16),  # type: ignore[no-untyped-call]
-    "f32": np.finfo(np.float32),
+    name: ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    for name, dtype in WIDE_FLOATS.items()
 }
 _MOST_BITS = 20  # that are enumerated; beyond that, fields keep their top bits only
 ARITHMETIC: dict[str, Callable[..., Array]] = {
