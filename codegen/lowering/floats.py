@@ -22,7 +22,7 @@ from qgen.codegen.lowering.codes import (
     table_variants,
     word_entries,
 )
-from qgen.codegen.lowering.formulas import inline_formulas
+from qgen.codegen.lowering.formulas import inlined_levels
 from qgen.codegen.lowering.strategies import Strategy
 from qgen.codegen.lowering.tile import Number, TileBuilder, Vector
 
@@ -73,7 +73,7 @@ def small_floats(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
             words = [[c, a, d, b] for a, b, c, d in in_words(codes_of(spec, 1), 4)]  # a pair is a word's odd bytes
             return SmallFloats(
                 title="shift and mask, to f16",
-                levels=_expressions(spec),
+                levels=inlined_levels(spec),
                 width=1,
                 codes=tile.vectors(words, low=8 - bits),
                 shifts=tuple(8 * byte + 8 - bits for byte in (1, 3, 0, 2)),
@@ -85,18 +85,18 @@ def small_floats(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
 
 def half_table(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
     """The levels as f16 in shared memory."""
-    if not (found := half_entries(spec, room)):
+    if not (found := _half_entries(spec, room)):
         return None
     entries, width, unit = found
-    return of_half_table(spec, tile, copied_table(spec, tile, entries, room, width), unit)
+    return _of_half_table(spec, tile, copied_table(spec, tile, entries, room, width), unit)
 
 
 def half_words(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
     """The same, for a target that counts entries, and makes the table's copies itself."""
-    if not (found := half_entries(spec, room)):
+    if not (found := _half_entries(spec, room)):
         return None
     entries, width, unit = found
-    return of_half_table(spec, tile, plain_table(spec, tile, entries, room, width, stride=1), unit)
+    return _of_half_table(spec, tile, plain_table(spec, tile, entries, room, width, stride=1), unit)
 
 
 def exact_floats(spec: Spec, tile: TileBuilder, room: int) -> Strategy:
@@ -104,14 +104,14 @@ def exact_floats(spec: Spec, tile: TileBuilder, room: int) -> Strategy:
     book = spec.codebook
     return ExactFloats(
         title="computed in float32",
-        levels=_expressions(spec),
+        levels=inlined_levels(spec),
         width=book.width,
         entries=numbers_of(tile, book.code_fields, book.width),
         variants=numbers_of(tile, book.variant_fields, book.width),
     )
 
 
-def half_entries(spec: Spec, room: int) -> tuple[Array, int, float] | None:
+def _half_entries(spec: Spec, room: int) -> tuple[Array, int, float] | None:
     """A table's entries, their weights and their unit, if the levels fit both the room and f16's range."""
     levels = _finite_levels(spec)
     if 2 * max(levels.size, 2 * levels[..., 0].size) > room or not levels.any() or _offset_cancels(spec):
@@ -126,15 +126,11 @@ def half_entries(spec: Spec, room: int) -> tuple[Array, int, float] | None:
     return *word_entries(spec, halves, room), 2.0**exponent
 
 
-def of_half_table(spec: Spec, tile: TileBuilder, table: Table, unit: float) -> HalfTable:
+def _of_half_table(spec: Spec, tile: TileBuilder, table: Table, unit: float) -> HalfTable:
     places: dict[str, Any] = {"codes": table.codes, "entries": table.entries, **table_variants(spec, tile, table)}
     joined = ", two codes at once" * (table.width > spec.codebook.width)
     title = f"table of f16 in shared memory{joined}"
-    return HalfTable(title=title, table=table, levels=_expressions(spec), width=table.width, half_unit=unit, **places)
-
-
-def _expressions(spec: Spec) -> tuple[Expr, ...]:
-    return tuple(inline_formulas(spec, spec.level, column) for column in range(spec.codebook.width))
+    return HalfTable(title=title, table=table, levels=inlined_levels(spec), width=table.width, half_unit=unit, **places)
 
 
 def _finite_levels(spec: Spec) -> Array:

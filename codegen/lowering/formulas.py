@@ -18,6 +18,11 @@ def inline_formulas(spec: Spec, expr: Expr, column: int = 0) -> Expr:
     return replace(expr, args=args, number=column)
 
 
+def inlined_levels(spec: Spec) -> tuple[Expr, ...]:
+    """The level's expression for each weight of a code."""
+    return tuple(inline_formulas(spec, spec.level, column) for column in range(spec.codebook.width))
+
+
 def _substitute(expr: Expr, values: dict[str, Expr]) -> Expr:
     if expr.op == "name":
         return values[expr.name]

@@ -26,7 +26,7 @@ from qgen.codegen.lowering.codes import (
     variant_is_per_unit,
     word_entries,
 )
-from qgen.codegen.lowering.formulas import inline_formulas
+from qgen.codegen.lowering.formulas import inlined_levels
 from qgen.codegen.lowering.tile import Number, TileBuilder, Vector
 
 _MAX_NIBBLE_TABLE = 16 << 10  # bytes
@@ -176,8 +176,7 @@ def nibble_grid(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
 
 def computed(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
     """Too large for shared memory, so the kernel evaluates the expression."""
-    book = spec.codebook
-    levels = tuple(inline_formulas(spec, spec.level, column) for column in range(book.width))
+    book, levels = spec.codebook, inlined_levels(spec)
     stored = [spec.tables[node.name].values for node in levels[0].walk() if node.op == "lookup"]
     if book.levels.size <= room or any(table.shape[1] > 1 for table in stored):
         return None
