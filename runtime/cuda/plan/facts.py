@@ -10,7 +10,7 @@ from typing import Any
 from qgen.codegen.arguments import OPERANDS
 from qgen.codegen.structs import Address, Fact
 from qgen.runtime.cuda.plan.launches import Launch
-from qgen.runtime.cuda.plan.resources import is_mmvq
+from qgen.runtime.cuda.plan.resources import takes_panels
 from qgen.runtime.launcher import members_given
 from qgen.runtime.problem import Plan, Problem
 
@@ -67,5 +67,5 @@ def _facts(plan: Plan, segment: int) -> dict[str, int | None]:
     facts: dict[str, int | None] = {"in_cluster": 0, "is_half_deep": 0, **members_given(problem, segment), **members}
     facts |= {name: _presence(name in problem.operands) for name in OPERANDS.keys() - {"x", "y"}}
     facts |= {name: _presence(members.get(name)) for name in _PLACES}
-    varying = _VARYING | ({"shares"} if problem.experts and (plan.int8 or is_mmvq(plan)) else set())
+    varying = _VARYING | ({"shares"} if problem.experts and takes_panels(plan) else set())
     return {name: value for name, value in facts.items() if name not in varying}

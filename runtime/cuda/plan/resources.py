@@ -17,8 +17,9 @@ def has_floats(problem: Problem) -> bool:
     return any(spec.codebook.is_float for spec in formats_of(problem))
 
 
-def is_mmvq(plan: Plan) -> bool:
-    return "teams" in plan.members[0]
+def takes_panels(plan: Plan) -> bool:
+    """Whether its tokens come in panels, as for all of MMVQ and for int8 MMQ. Only MMVQ has teams."""
+    return plan.int8 or "teams" in plan.members[0]
 
 
 def largest(problem: Problem, size: Callable[[Format], Size]) -> int:

@@ -10,7 +10,7 @@ from qgen.codegen.targets.cuda.kernels import Rounding
 from qgen.codegen.targets.cuda.target import CUDA
 from qgen.runtime.cuda.gpus import Gpu
 from qgen.runtime.cuda.plan.launches import Launch
-from qgen.runtime.cuda.plan.resources import is_mmvq
+from qgen.runtime.cuda.plan.resources import takes_panels
 from qgen.runtime.problem import Plan, Problem, ScratchLayout, divide_up, round_up
 
 _MOST_COUNTED_IDS = 1 << 20  # by all preparing thread blocks together; a kernel of its own routes more in less time
@@ -34,7 +34,7 @@ def surrounded(gpu: Gpu, plan: Plan, *, prepares: bool = True, has_partials: boo
         scratch.take(1)  # a place of 0 would mean that there is none
     else:
         rotations = [segment.format.rotation for segment in problem.segments]
-        kinds: Sequence[Rounding | int] = _roundings(problem, first) if plan.int8 or is_mmvq(plan) else rotations
+        kinds: Sequence[Rounding | int] = _roundings(problem, first) if takes_panels(plan) else rotations
         for kind in dict.fromkeys(kinds):
             if isinstance(kind, Rounding):
                 preparing, numbers = _prepare_panels(problem, kind, places, scratch)
