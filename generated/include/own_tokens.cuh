@@ -42,7 +42,7 @@ template <class F, class Panel, int TOKENS, int STRIPS> class OwnTokens {
             QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
                 if (first + i * step >= panels.end) break;
                 QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
-                    store(x[(first + i * step) * TOKENS + token], R::rounded(p.type, raw[i][token]));
+                    x[(first + i * step) * TOKENS + token].store(R::rounded(p.type, raw[i][token]));
             }
         }
     }
@@ -51,8 +51,6 @@ template <class F, class Panel, int TOKENS, int STRIPS> class OwnTokens {
     QGEN_DEVICE const Panel *tokens_of(int panel) const { return x + panel * TOKENS; }
 
   private:
-    template <class Rounded> QGEN_STATIC void store(Panel &to, const Rounded &rounded) { to.store(rounded); }
-
     QGEN_DEVICE void round_normed(const Product &p) {
         const auto squares_of = [&](int token) {
             return [=](int panel) -> float & { return x[panel * TOKENS + token].squares; };
@@ -63,7 +61,7 @@ template <class F, class Panel, int TOKENS, int STRIPS> class OwnTokens {
         sync_threads();
         QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
             tokens[token].apply(p, squares_of(token),
-                                [&](int panel, float (&v)[8]) { store(x[panel * TOKENS + token], R::rounded(v)); });
+                                [&](int panel, float (&v)[8]) { x[panel * TOKENS + token].store(R::rounded(v)); });
     }
 
     const uint8_t *inputs[TOKENS];
