@@ -29,9 +29,7 @@ class Emitter:
 
     def __init__(self, spec: Spec, target: Target) -> None:
         self.spec, self._target = spec, target
-        self.arrays: dict[
-            str, list[int]
-        ] = {}  # the tables that the code reads from global memory; floats as their bits
+        self.arrays: dict[str, list[int]] = {}  # the tables that the code reads from global memory; floats as bits
         self._widths: dict[Expr, int] = {}
 
     def as_float(self, expr: Expr) -> str:

@@ -44,9 +44,8 @@ def encode_gguf(
         raise Error(f"no matrix of {source} would be encoded as {format.name}: {need}")
     for outcome in own:
         outcome.encode = partial(_encoded, outcome, format, encoder)
-    convert_model(
-        conversion, Path(path), overwrite=overwrite, threads=1
-    )  # a worker would run the caller's script again
+    # One thread, because a worker would run the caller's script again.
+    convert_model(conversion, Path(path), overwrite=overwrite, threads=1)
     return {outcome.entry.name: relative_error([outcome]) for outcome in own}
 
 
