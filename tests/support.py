@@ -82,6 +82,15 @@ def matrix(fmt, rows, columns, device, experts=0, seed=0):
     return qgen.Weights(fmt, packed, device), fmt.dequantize(packed).astype(np.float64)
 
 
+def gains_for(columns):
+    return 1 + cases.gaussian_tokens(1, columns, seed=7)[0] / 4
+
+
+def normed(x, gains, eps=1e-5):
+    x = x.astype(float)
+    return x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + eps) * gains.astype(float)
+
+
 def assert_close(result, exact, bar=1e-4):
     assert result.shape == exact.shape
     assert nmse(result, exact) < bar

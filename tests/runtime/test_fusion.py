@@ -3,7 +3,7 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from support import MY3, assert_close, assert_same_bits, format_from, matrix
+from support import MY3, assert_close, assert_same_bits, format_from, gains_for, matrix, normed
 
 import qgen
 from qgen.codegen.cases import expert_ids, gaussian_tokens
@@ -59,15 +59,6 @@ def test_gate_up_and_biases_with_experts(tokens, any_device):
     logits = qgen.matmul_experts(x, gate, ids) + gate_bias[ids].astype(float)
     y = qgen.matmul_experts(x, up, ids, bias=bias, gate=gate, gate_bias=gate_bias, activation="gelu")
     assert_close(y, (qgen.matmul_experts(x, up, ids) + bias[ids]) * ACTIVATIONS["gelu"](logits), 1e-10)
-
-
-def normed(x, gains, eps=1e-5):
-    x = x.astype(float)
-    return x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + eps) * gains.astype(float)
-
-
-def gains_for(columns):
-    return 1 + gaussian_tokens(1, columns, seed=7)[0] / 4
 
 
 @pytest.mark.parametrize("columns", [288, 9504])

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from checking import run_checks, run_in_turn
-from support import FLOAT_FORMATS, assert_close, assert_same_bits, matrix, spec_of
+from support import FLOAT_FORMATS, assert_close, assert_same_bits, gains_for, matrix, normed, spec_of
 
 import qgen
 from qgen.codegen import cases
@@ -24,10 +24,6 @@ def rotated_integers(size):
     return qgen.parse_format(spec_of("c - 4", "field c u3 per 1", f"rotate hadamard {size}"))
 
 
-def normed(x, gains):
-    return x / np.sqrt(np.square(x, dtype=float).mean(axis=-1, keepdims=True) + 1e-5) * gains
-
-
 @pytest.mark.parametrize(("title", "text"), FLOAT_FORMATS.items(), ids=FLOAT_FORMATS)
 def test_each_strategy_for_floats(title, text, any_device):
     fmt = qgen.parse_format(text)
@@ -45,17 +41,17 @@ def test_each_rotation(size, any_device):
 def test_unlike_rotations_and_kinds_of_level_in_one_launch_after_a_norm(tokens, any_device):
     formats = (rotated_integers(128), TABLE, "Q4_K", SMALL_FLOATS)
     weights, values = zip(*(matrix(fmt, 36, 2304, any_device) for fmt in formats), strict=True)
-    x, gains = gaussian_tokens(tokens, 2304).astype(ml_dtypes.bfloat16), 1 + gaussian_tokens(1, 2304, seed=7)[0] / 4
+    x, gains = gaussian_tokens(tokens, 2304).astype(ml_dtypes.bfloat16), gains_for(2304)
     y = qgen.matmul(x, weights, norm=gains, out=np.empty((tokens, 4 * 36), np.float32))
     for part, own, bar in zip(np.split(y, 4, axis=1), values, (3e-4, 1e-5, 3e-4, 1e-5), strict=True):
-        assert_close(part, normed(x.astype(float), gains) @ own.T, bar)
+        assert_close(part, normed(x, gains) @ own.T, bar)
 
 
 @pytest.mark.parametrize(("tokens", "is_normed"), [(1, False), (1, True), (9, False), (9, True), (60, True)])
 def test_the_weighted_sum_of_experts(tokens, is_normed, any_device):
     weights, values = matrix(SMALL_FLOATS, 70, 768, any_device, experts=6)
     x, ids, mix = gaussian_tokens(tokens, 768), expert_ids(tokens, 3, 6), gaussian_tokens(tokens, 3)
-    gains = 1 + gaussian_tokens(1, 768, seed=7)[0] / 4 if is_normed else None
+    gains = gains_for(768) if is_normed else None
     exact = np.einsum("tk,tc,tkrc->tr", mix, normed(x, gains) if is_normed else x, values[ids])
     assert_close(qgen.matmul_experts(x[:, None], weights, ids, mix=mix, norm=gains), exact, 1e-5)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from checking import run_checks
-from support import FLOAT_FORMATS, assert_close, matrix, spec_of, vulkan_or_skip
+from support import FLOAT_FORMATS, assert_close, gains_for, matrix, normed, spec_of, vulkan_or_skip
 
 import qgen
 from qgen.codegen.cases import gaussian_tokens
@@ -40,7 +40,6 @@ def test_a_rotation_that_spans_subgroups():
 def test_segments_that_need_their_tokens_in_other_forms_after_a_norm(tokens):
     device, formats = vulkan_or_skip(), (SMALL_FLOATS, ROTATED, TABLE, SMALL_FLOATS)
     weights, values = zip(*(matrix(fmt, 40, 768, device, seed=n) for n, fmt in enumerate(formats)), strict=True)
-    x, gains = gaussian_tokens(tokens, 768), 1 + gaussian_tokens(1, 768, seed=7)[0] / 4
-    normed = x / np.sqrt(np.square(x, dtype=float).mean(axis=1, keepdims=True) + 1e-5) * gains
+    x, gains = gaussian_tokens(tokens, 768), gains_for(768)
     for part, own, fmt in zip(np.split(qgen.matmul(x, weights, norm=gains), 4, axis=1), values, formats, strict=True):
-        assert_close(part, normed @ own.T, 2e-4 if device.plan(Problem(fmt, 40, 768, tokens)).int8 else 1e-5)
+        assert_close(part, normed(x, gains) @ own.T, 2e-4 if device.plan(Problem(fmt, 40, 768, tokens)).int8 else 1e-5)
