@@ -92,7 +92,7 @@ def test_the_kernels_get_every_argument(name, monkeypatch):
         def call(*arguments, **options):
             calls.append(function)
             arrays = {key: v.numpy() if torch.is_tensor(v) else v for key, v in options.items()}
-            function(*(v.numpy() if torch.is_tensor(v) else v for v in arguments), **arrays)
+            return torch.from_numpy(function(*(v.numpy() if torch.is_tensor(v) else v for v in arguments), **arrays))
 
         return call
 
@@ -216,7 +216,7 @@ def test_experts_mix_inside_their_last_product_unless_they_train(monkeypatch):
     experts = Experts(packed("Q4_0", 3, 256), packed("Q8_0", 3, 256), packed("Q8_0", 3, 256))
     x, ids, mix = torch.randn(2, 256), torch.tensor([[0, 2], [1, 0]]), torch.rand(2, 2)
     run, products = Product.run, []
-    monkeypatch.setattr(Product, "run", lambda product, out: (products.append(product), run(product, out)))
+    monkeypatch.setattr(Product, "run", lambda product, out: products.append(product) or run(product, out))
     y = experts(x, ids, mix)
     assert [product.mix is mix for product in products] == [False, True]
     trained = experts(x, ids, mix.requires_grad_())

@@ -56,15 +56,28 @@ def fused_product(product: Product) -> Tensor:
 
 
 def _result(product: Product, directly: bool) -> Tensor:
-    shape, dtype = product.checked_shape(), _result_dtype(product)
+    product.checked_shape()
+    dtype = _result_dtype(product)
     if _needs_gradient(*product):
         return _with_gradients(product).to(dtype)
-    y = product.x.new_empty(shape, dtype=dtype)
-    if directly:
-        product.run(y)
-    else:
-        _run_product(y, *product)
+    y: Tensor = _in_new_memory(dtype, product) if directly else _new_product(dtype, *product)
     return y
+
+
+def _in_new_memory(dtype: torch.dtype, product: Product) -> Tensor:
+    """Without an `out`, nothing has to be checked for overlaps."""
+    return product.run(None if dtype is product.x.dtype else product.x.new_empty(product.checked_shape(), dtype=dtype))
+
+
+@custom_op("qgen::_new_product", mutates_args=(), schema=f"(ScalarType dtype, {_PRODUCT}) -> Tensor")
+def _new_product(dtype: torch.dtype, *arguments: Any) -> Tensor:
+    """An operator that writes to an argument would take the dispatcher twice as long."""
+    return _in_new_memory(dtype, Product(*arguments))
+
+
+@_new_product.register_fake
+def _fake_product(dtype: torch.dtype, x: Tensor, *arguments: Any) -> Tensor:
+    return x.new_empty(Product(x, *arguments).checked_shape(), dtype=dtype)
 
 
 @_composite("fused_out", _WRITES_PRODUCT)

@@ -108,7 +108,7 @@ class Product(NamedTuple):
         if not matrices[0].runs_kernels:
             with torch.autocast("cpu", enabled=False):
                 y = self._replace(x=widened(self.x)).step_by_step(backends.multiply)
-            return y.to(self.x.dtype) if out is None else out.copy_(y)
+            return y.to(self.x.dtype).contiguous() if out is None else out.copy_(y)
         names = "norm", "eps", "bias", "gate_bias", "activation", "residual"
         options: dict[str, Any] = {name: getattr(self, name) for name in names}
         options |= {"gate": gate and gate.weights(), "out": out}
