@@ -97,6 +97,7 @@ class PyCuda(Compiler):
 
 class Nvrtc(Compiler):
     name = "nvrtc"
+    flags = (*CUDA_FLAGS, "-default-device")  # up to 13.0 at least, a generic lambda would be taken for host code
 
     def __init__(self, library: nvrtc.Library) -> None:
         self.library = library

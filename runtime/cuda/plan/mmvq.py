@@ -99,6 +99,8 @@ class Mmvq:
     def _suits(self, gpu: Gpu, problem: Problem) -> bool:
         if self.bulk and not gpu.has_wgmma:
             return False
+        if problem.beside and self.registers == 64 and gpu.capability >= 120:  # NVRTC 12.8 and 12.9 crash on these
+            return False
         if self.tokens <= kernels.FUSED_TOKENS:
             return self.tokens == (1 if problem.experts else problem.tokens)
         return self.tokens != kernels.FOLDED_TOKENS or (not problem.experts and problem.tokens <= self.tokens)

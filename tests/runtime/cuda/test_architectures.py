@@ -11,7 +11,8 @@ from qgen.codegen.targets.cuda import kernels, step_kernels
 from qgen.runtime.cuda.compilers import cuda_compiler
 from qgen.runtime.cuda.gpus import REGISTERS, TYPICAL
 from qgen.runtime.cuda.plan.rules import plan_for
-from qgen.runtime.problem import Problem
+from qgen.runtime.cuda.plan.tune import candidates
+from qgen.runtime.problem import Problem, Segment
 
 NVRTC = os.environ.get("QGEN_COMPILER", "nvrtc")
 # The architectures of a family get the same source, and mostly the same plans. So the formats take turns among them.
@@ -59,7 +60,9 @@ def test_the_other_kernels_compile_for_each_family(arch):
         step_kernels.split_token(64),
     ]
     if arch in ("sm_75", "sm_90a", "sm_120"):  # the oldest, the one with clusters, and the newest
-        others += [kernels.segmented([kernels.mmvq(own, **settings) for own in unlike_formats.args[1][:2]])]
+        both = Problem(fmt, 4096, 4096, 1, beside=(Segment(unlike_formats.args[1][1], 1024),))
+        segmented = [plan.launches[0].kernel for plan in candidates(TYPICAL[arch], both).values()]
+        others += [min(segmented, key=lambda kernel: kernel.registers)]
         others += [step_kernels.attend_step(96, rows=3, warps=4), step_kernels.finish_heads(96)]
         others += [step_kernels.attend_prompt(96, query_tiles=1, key_tiles=2)]
     for kernel in (*others, kernels.row_gains(fmt), kernels.dequantize(fmt), folded):
