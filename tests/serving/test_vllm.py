@@ -1,4 +1,4 @@
-"""Real vLLM on the CPU, in processes that listen and connect on the loopback address only."""
+"""Real vLLM, as a rule on the CPU, in processes that listen and connect on the loopback address only."""
 
 import json
 import os
@@ -29,6 +29,7 @@ CHAT = [{"role": "user", "content": "Answer in one word. What is the capital of 
 PROMPTS = [{"prompt_token_ids": ids} for ids in (list(range(5, 22)), [1, 7, 100, 299, 9])]
 CONVERTED = "mixtral ministral3 smollm3 granite gemma2 gemma3 gemma4 gemma4_moe phi3 phi4_mini gpt_oss glm4 glm4_moe"
 CONVERTED += " deepseek_v2 deepseek_v3 qwen3_5 qwen3_5_moe"
+TINY = "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "gpt2"
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
@@ -47,7 +48,7 @@ def environment(tmp_path):
 def write(environment, tmp_path):
     """Runs the jobs of writing.py, and checks against `load_model` all that wrote a text."""
 
-    def write(jobs):
+    def write(jobs, **tolerances):
         (asked := tmp_path / "jobs.json").write_text(json.dumps(jobs, default=str))
         command = [sys.executable, HERE / "writing.py", asked, answered := tmp_path / "results.json"]
         subprocess.run(command, env=environment | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}, check=True, timeout=600)
@@ -55,7 +56,7 @@ def write(environment, tmp_path):
         for name, result in results.items():
             assert ("error" in result) == name.startswith("refused"), (name, result)
             for text in result.get("texts", ()):
-                assert_is_the_models_own(jobs[name].get("file") or jobs[name]["options"]["model"], *text)
+                assert_is_the_models_own(jobs[name].get("file") or jobs[name]["options"]["model"], *text, **tolerances)
         return results
 
     return write
@@ -75,11 +76,12 @@ def job(path, **options):
     return {"options": {"model": path} | options, "prompts": PROMPTS, "tokens": 6}
 
 
-def assert_is_the_models_own(path, prompt, ids, score):
-    """The tolerance is for gpt-oss, whose norms have in vLLM the real model's eps, and not the tiny one's."""
+def assert_is_the_models_own(path, prompt, ids, score, tie=0, error=3e-3):
+    """A token may fall short of the likeliest by `tie`. gpt-oss needs that `error`, since vLLM ignores its eps."""
     scores = load_model(path, "cpu")(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1].log_softmax(dim=-1)
-    assert scores.argmax(dim=-1).tolist() == ids, path
-    assert scores[range(len(ids)), ids].sum().item() == pytest.approx(score, abs=3e-3), path
+    chosen = scores[range(len(ids)), ids]
+    assert (scores.amax(dim=-1) - chosen).max() <= tie, path
+    assert chosen.sum().item() == pytest.approx(score, abs=error), path
 
 
 def tiny(folder, arch, *options, **changes):
@@ -91,7 +93,7 @@ def tiny(folder, arch, *options, **changes):
 
 def test_each_family_writes_the_tokens_of_load_model(write, converted, tmp_path):
     paths = {case: converted(case, "Q8_0") for case in known(CONVERTED)}
-    paths |= {arch: tiny(tmp_path, arch, "Q4_K_M") for arch in ("qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "gpt2")}
+    paths |= {arch: tiny(tmp_path, arch, "Q4_K_M") for arch in TINY}
     (tmp_path / "my.quant").write_text(MY3)
     mix = tmp_path / "my.quant", "--tensor", "attn_v=Q6_K", "--tensor", "ffn_gate=Q4_0"
     paths["llama"] = tiny(tmp_path, "llama", *mix, rope_parameters=LLAMA3, attention_bias=True, mlp_bias=True)
@@ -123,6 +125,21 @@ def test_under_vllms_compiler(write, environment, tmp_path):
     options = {"enforce_eager": False, "kernel_config": {} if is_older() else {"enable_jit_warmup": False}}
     results = write({arch: job(tiny(tmp_path, arch, "Q4_K_M"), **options) for arch in ("llama", "qwen3_moe")})
     assert {arch: result["graphs"] > 0 for arch, result in results.items()} == {"llama": True, "qwen3_moe": True}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["llama", *TINY, *CONVERTED.split()])
+def test_on_a_gpu_with_its_graphs(case, write, converted, environment, tmp_path):
+    """As vLLM runs by default: in bfloat16, compiled, and in CUDA graphs, which the first batch is too large for."""
+    if not known(case):
+        pytest.skip("this release of vLLM is refused for it")
+    environment |= {"PYTHONPATH": os.environ.get("PYTHONPATH", ""), "TORCHDYNAMO_DISABLE": "0"}
+    environment |= {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"}  # vLLM would compile those first
+    path = converted(case, "Q8_0") if case in CONVERTED.split() else tiny(tmp_path, case, "Q4_K_M")
+    asked = job(path, dtype="auto", enforce_eager=False, max_num_seqs=8, max_model_len=24)
+    asked["prompts"] = [{"prompt_token_ids": list(range(5 + n, 8 + 2 * n))} for n in range(11)]
+    result = write({case: asked}, tie=0.75, error=1)[case]  # a wrong token would fall short by about 3
+    assert (result["graphs"] > 0, result["captured"] > 0, result["late"]) == (True, True, [])
 
 
 def test_a_real_model_from_the_hub_chats_and_stops(write, environment, tmp_path):

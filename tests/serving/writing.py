@@ -6,8 +6,12 @@ usage: writing.py JOBS.json RESULTS.json. A job has LLM's `options`, and `prompt
 
 import json
 import sys
+import tempfile
 import traceback
 from pathlib import Path
+from unittest.mock import patch
+
+from qgen.runtime.cuda.compilers import Compiler
 
 
 def products(model):
@@ -24,9 +28,13 @@ def products(model):
 def written(job):
     from torch._dynamo.utils import counters
     from vllm import LLM, SamplingParams
+    from vllm.compilation.counter import compilation_counter
     from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
     from vllm.model_executor.models import registry
+    from vllm.v1.executor import uniproc_executor
 
+    # 0.26's TCP store would listen on every address.
+    uniproc_executor.get_distributed_init_method = lambda *_: f"file://{tempfile.mkdtemp()}/store"
     registry._run_in_subprocess = lambda inspect: inspect()  # which would import all again, for each family
     usual = {"quantization": "qgen", "dtype": "float32", "enforce_eager": True, "max_model_len": 90}
     usual |= {"kv_cache_memory_bytes": 64 << 20, "gpu_memory_utilization": 0.05, "max_num_batched_tokens": 128}
@@ -35,7 +43,8 @@ def written(job):
     try:
         llm = LLM(**usual | {"max_num_seqs": 4} | job["options"])
         greedy = SamplingParams(temperature=0, max_tokens=job["tokens"], logprobs=0)
-        outputs = llm.chat([job["chat"]], greedy) if "chat" in job else llm.generate(job["prompts"], greedy)
+        with patch.object(Compiler, "build", autospec=True, side_effect=Compiler.build) as builds:
+            outputs = llm.chat([job["chat"]], greedy) if "chat" in job else llm.generate(job["prompts"], greedy)
         texts = [
             (output.prompt_token_ids, own.token_ids, own.cumulative_logprob)
             for output in outputs
@@ -43,7 +52,9 @@ def written(job):
         ]
         is_alone = llm.llm_engine.vllm_config.parallel_config.world_size == 1
         own = llm.apply_model(products)[0] if is_alone else None
-        return {"texts": texts, "products": own, "graphs": counters["stats"]["unique_graphs"]}
+        graphs = {"graphs": counters["stats"]["unique_graphs"], "captured": compilation_counter.num_cudagraph_captured}
+        late = [call.args[1].symbol for call in builds.call_args_list]
+        return {"texts": texts, "products": own, "late": late, **graphs}
     except Exception as error:
         traceback.print_exc()
         return {"error": str(error)}
