@@ -87,6 +87,7 @@ def test_qgen_runs_a_quantized_copy_and_knows_its_products(case, converted, run,
         return
 
     def record(product, out):
+        out = product.x.new_empty(product.checked_shape()) if out is None else out
         tensors = {name: getattr(product, name) for name in ("x", "ids", "bias", "gate_bias", "mix")} | {"y": out}
         present = [(name, x.shape, str(x.dtype).removeprefix("torch.")) for name, x in tensors.items() if x is not None]
         layouts = [(name, Layout.contiguous(shape, dtype)) for name, shape, dtype in present]
