@@ -89,7 +89,7 @@ PRODUCT = Struct(
         Member("type", TYPE, "of x"),
         Member("eps", FLOAT, "of the norm"),
         Member("gain_offset", FLOAT, "the fused step: what is added to each of the norm's gains"),
-        Member("factor", FLOAT, "the fused step: of what add_result.cuh adds"),
+        Member("factor", FLOAT, "the fused step: of what add_result.cuh adds, or of split_token.cuh's second token"),
         Member("activation", ACTIVATION),
         Member("id_bytes", INT),
         Member("sharing", DIVISOR, "neighbouring tokens that have the same input"),

@@ -4,7 +4,7 @@ Each can evaluate the spec's expression, which gives the exact level. All but th
 levels as f16, which products then take. templates/decoder/floats.j2 has their code.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from qgen.codegen.language.fields import total_bits
 from qgen.codegen.language.spec import Spec
 from qgen.codegen.lowering.codes import (
     Table,
+    as_words,
     codes_of,
     copied_table,
     in_words,
@@ -56,6 +57,7 @@ class SmallFloats(ExactFloats):
 class HalfTable(ExactFloats):
     macro = "half_table"
     variant_stride: int  # in the unit of the table's stride
+    palettes: tuple[Array, ...] = ()  # uint32 [4]: of 16 levels, the low bytes and the high ones, for `prmt`
 
 
 @np.errstate(all="ignore")
@@ -84,11 +86,14 @@ def small_floats(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
 
 
 def half_table(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:
-    """The levels as f16 in shared memory."""
+    """The levels as f16 in shared memory. Its rate would bound MMVQ, so some of 16 levels come from registers."""
     if not (found := _half_entries(spec, room)):
         return None
     entries, width, unit = found
-    return _of_half_table(spec, tile, copied_table(spec, tile, entries, room, width), unit)
+    strategy = _of_half_table(spec, tile, copied_table(spec, tile, entries, room, width), unit)
+    if spec.codebook.levels.shape != (1, 16, 1):
+        return strategy
+    return replace(strategy, palettes=tuple(map(as_words, entries[0, :16, :1].view(np.uint8).T)))
 
 
 def half_words(spec: Spec, tile: TileBuilder, room: int) -> Strategy | None:

@@ -26,6 +26,14 @@ QGEN_KERNEL(qgen_F8_E4M3_mmvq_tokens1_strips1_lane2_regs128, qgen::Product, QGEN
     mmvq<Decoder, OwnHalfColumns<Decoder, 1, 1>, LaneRing<Decoder, 1, 2>>(arguments);
 }
 
+QGEN_KERNEL(qgen_F8_E4M3_mmvq_tokens2_strips1_lane1_regs128, qgen::Product, QGEN_REGISTERS(128)) {
+    using namespace qgen;
+    using format_F8_E4M3::Decoder;
+    static_assert(LaneRing<Decoder, 1, 1>::BYTES == 4096);
+    static_assert(OwnHalfColumns<Decoder, 2, 1>::SHARED_BYTES_A_BLOCK == 1056);
+    mmvq<Decoder, OwnHalfColumns<Decoder, 2, 1>, LaneRing<Decoder, 1, 1>>(arguments);
+}
+
 QGEN_KERNEL(qgen_prepare_halves, qgen::Product, QGEN_REGISTERS(32)) {
     using namespace qgen;
     static_assert(sizeof(PreparedHalves) == 4128);

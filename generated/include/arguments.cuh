@@ -55,7 +55,7 @@ struct Product {
     Type type;  // of x
     float eps;  // of the norm
     float gain_offset;  // the fused step: what is added to each of the norm's gains
-    float factor;  // the fused step: of what add_result.cuh adds
+    float factor;  // the fused step: of what add_result.cuh adds, or of split_token.cuh's second token
     Activation activation;
     int id_bytes;
     Divisor sharing;  // neighbouring tokens that have the same input

@@ -59,6 +59,12 @@ QGEN_DEVICE uint2 pick(const uint32_t (&palette)[4], uint32_t nibbles) {
     return apply_signs(pick(low, within), pick(high, within), nibbles >> 1 & 0x44444444);
 }
 
+// Eight halves from their low bytes and their high bytes.
+QGEN_DEVICE uint4 interleaved(uint2 low, uint2 high) {
+    return {prmt(low.x, high.x, 0x5140), prmt(low.x, high.x, 0x7362), prmt(low.y, high.y, 0x5140),
+            prmt(low.y, high.y, 0x7362)};
+}
+
 // A small table of words is stored several times, interleaved, so that lanes meet less often in a bank.
 template <int COPIES> QGEN_DEVICE uint32_t own_copy() { return 4 * (threadIdx.x % COPIES); }
 

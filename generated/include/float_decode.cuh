@@ -10,7 +10,8 @@ QGEN_DEVICE float4 multiply_halves(float4 sum, const uint32_t (&rows)[4], uint4 
     return mma_f16(sum, {rows[0], rows[1], rows[2], rows[3]}, is_second ? uint2{x.z, x.w} : uint2{x.x, x.y});
 }
 
-template <class F> class FloatDecoder {
+// With IS_BARE it gives the levels alone.
+template <class F, bool IS_BARE = false> class FloatDecoder {
     using S = Slots<F::GROUP>;
 
   public:
@@ -29,7 +30,9 @@ template <class F> class FloatDecoder {
     QGEN_DEVICE void decode(const typename F::Tile &w, int group, const uint32_t *table, uint32_t (&first)[4],
                             uint32_t (&second)[4]) const {
         uint4 rows[2];
-        if constexpr (F::HAS_HALVES)
+        if constexpr (IS_BARE)
+            rows[0] = F::halves(w, group, 0, table), rows[1] = F::halves(w, group, 1, table);
+        else if constexpr (F::HAS_HALVES)
             from_halves(w, group, table, rows);
         else
             from_exact_levels(w, group, rows);
@@ -37,6 +40,15 @@ template <class F> class FloatDecoder {
             first[half] = rows[half].x, first[half + 2] = rows[half].y;
             second[half] = rows[half].z, second[half + 2] = rows[half].w;
         }
+    }
+
+    // What bare levels lack, for rows g and g + 8. With IS_OWN it is right only in the lane that has decoded the scale.
+    template <bool IS_OWN> QGEN_DEVICE float2 left_out(int group) const {
+        const auto of_row = [&](int half, float gain) {
+            const float own = values.scales[half][S::slot_of(group)] * F::HALF_UNIT * gain;
+            return IS_OWN ? own : shuffle_in_quad(own, S::owner_of(group, 0));
+        };
+        return {of_row(0, gains.x), of_row(1, gains.y)};
     }
 
   private:

@@ -11,15 +11,19 @@ QGEN_DEVICE float peak_of_warp(float peak) { return as_float(largest_of_warp(as_
 
 struct Halves {
     uint4 pairs;
-    float scale;  // a power of two, for the whole panel
+    float scale;  // for the whole panel
 };
+
+template <uint32_t PAIR(float, float)> QGEN_DEVICE uint4 pairs_of(const float (&v)[8], float gain = 1) {
+    const auto pair = [&](int i) { return PAIR(v[i] * gain, v[i + 1] * gain); };
+    return {pair(0), pair(2), pair(4), pair(6)};
+}
 
 QGEN_DEVICE Halves to_halves(const float (&v)[8]) {
     float peak = 0;
     QGEN_UNROLL for (int i = 0; i < 8; i++) peak = larger_magnitude(peak, v[i]);
     const float gain = gain_for(peak_of_warp(peak));
-    const auto pair = [&](int i) { return to_f16x2(v[i] * gain, v[i + 1] * gain); };
-    return {{pair(0), pair(2), pair(4), pair(6)}, inverse_of_power(gain)};
+    return {pairs_of<to_f16x2>(v, gain), inverse_of_power(gain)};
 }
 
 // One panel of 8 tokens, in the order of the fragments.
@@ -28,31 +32,56 @@ struct PreparedHalves {
     float scales[8];
 };
 
-// The fragment of a 16 x 16 matrix, over 16. It is Hadamard's in an index's bit 3 and in the lower bits of MIXED, and
-// the identity in the others.
-template <int MIXED> QGEN_DEVICE uint4 hadamard_fragment() {
-    const auto entry = [](int row, int column) {
+// The fragment of a 16 x 16 matrix whose entries have the bits `size`. It is Hadamard's in an index's bit 3 and in the
+// lower bits of MIXED, and the identity in the others.
+template <int MIXED> QGEN_DEVICE uint4 hadamard_fragment(uint32_t size) {
+    const auto entry = [&](int row, int column) {
         const uint32_t is_negative = 0x96 >> (row & column & MIXED) & 1;  // the parity of three bits
-        return (row ^ column) & ~MIXED ? 0 : 0x2c00 | is_negative << 15;
+        return (row ^ column) & ~MIXED ? 0 : size | is_negative << 15;
     };
     const uint32_t pair = entry(quad_index(), 2 * place_in_quad()) | entry(quad_index(), 2 * place_in_quad() + 1) << 16;
     return {pair, pair, pair, pair ^ 0x80008000};
 }
 
+// The two number types in which tokens are rotated. FIRST and SECOND are the entries of the two steps' matrices, and
+// their product is 1 / UNDOING.
+struct InF16 {
+    static constexpr uint32_t FIRST = 0x2c00, SECOND = 0x2c00, UNDOING = 256;  // the results stay in f16's range
+
+    QGEN_STATIC Halves of_panel(const float (&v)[8]) { return to_halves(v); }
+    QGEN_STATIC uint32_t pair(float low, float high) { return to_f16x2(low, high); }
+    QGEN_STATIC float4 product(uint4 rows, uint2 column) { return mma_f16({}, rows, column); }
+};
+
+// It needs no scaling, and so half the instructions. Its error is small only beside that of int8.
+struct InBf16 {
+    static constexpr uint32_t FIRST = 0x3d80, SECOND = 0x3f80, UNDOING = 16;
+
+    QGEN_STATIC Halves of_panel(const float (&v)[8]) { return {pairs_of<to_bf16x2>(v), 1}; }
+    QGEN_STATIC uint32_t pair(float low, float high) { return to_bf16x2(low, high); }
+    QGEN_STATIC float4 product(uint4 rows, uint2 column) { return mma_bf16(rows, column); }
+};
+
 // Multiplies each run of SIZE values by the Hadamard matrix, on the tensor cores, since shuffles would take 40
 // instructions more. The panel is a 16 x 16 matrix. A product mixes its rows, and leaves the lanes with its transpose,
-// so a second product mixes its columns, and brings each value back to its lane.
+// so a second product mixes its columns, and brings each value back to its lane. Returns the factor that they lack.
+template <int SIZE, class In> QGEN_DEVICE float rotate_unscaled(float (&v)[8]) {
+    const Halves x = In::of_panel(v);
+    const uint4 within_quads = hadamard_fragment<7>(In::FIRST);
+    const uint4 between_quads = hadamard_fragment<SIZE / 32 - 1>(In::SECOND);
+    const float4 a = In::product(within_quads, {x.pairs.x, x.pairs.y});
+    const float4 b = In::product(within_quads, {x.pairs.z, x.pairs.w});
+    const float4 c = In::product(between_quads, {In::pair(a.x, a.y), In::pair(b.x, b.y)});
+    const float4 d = In::product(between_quads, {In::pair(a.z, a.w), In::pair(b.z, b.w)});
+    const float mixed[] = {c.x, c.y, d.x, d.y, c.z, c.w, d.z, d.w};
+    QGEN_UNROLL for (int i = 0; i < 8; i++) v[i] = mixed[i];
+    return x.scale * (In::UNDOING * rotation_factor(SIZE));
+}
+
 template <int SIZE> QGEN_DEVICE void rotate(float (&v)[8]) {
     if constexpr (SIZE > 1) {
-        const Halves x = to_halves(v);
-        const uint4 within_quads = hadamard_fragment<7>(), between_quads = hadamard_fragment<SIZE / 32 - 1>();
-        const float4 a = mma_f16({}, within_quads, {x.pairs.x, x.pairs.y});
-        const float4 b = mma_f16({}, within_quads, {x.pairs.z, x.pairs.w});
-        const float4 c = mma_f16({}, between_quads, {to_f16x2(a.x, a.y), to_f16x2(b.x, b.y)});
-        const float4 d = mma_f16({}, between_quads, {to_f16x2(a.z, a.w), to_f16x2(b.z, b.w)});
-        const float mixed[] = {c.x, c.y, d.x, d.y, c.z, c.w, d.z, d.w};
-        const float factor = x.scale * (256 * rotation_factor(SIZE));
-        QGEN_UNROLL for (int i = 0; i < 8; i++) v[i] = mixed[i] * factor;
+        const float factor = rotate_unscaled<SIZE, InF16>(v);
+        QGEN_UNROLL for (int i = 0; i < 8; i++) v[i] *= factor;
     }
 }
 

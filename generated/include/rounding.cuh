@@ -10,11 +10,19 @@ template <bool FLOATS, int GROUP_, int ROTATION> struct Rounding {
     static constexpr int GROUP = GROUP_;
 
     QGEN_STATIC auto rounded(float (&v)[8]) {
-        rotate<ROTATION>(v);
-        if constexpr (FLOATS)
+        if constexpr (ROTATION == 1 && FLOATS) {
             return to_halves(v);
-        else
+        } else if constexpr (ROTATION == 1) {
             return quantize(v);
+        } else if constexpr (FLOATS) {
+            const float factor = rotate_unscaled<ROTATION, InF16>(v);
+            return Halves{pairs_of<to_f16x2>(v), factor};
+        } else {
+            const float factor =
+                HAS_BF16_MMA ? rotate_unscaled<ROTATION, InBf16>(v) : rotate_unscaled<ROTATION, InF16>(v);
+            const Quantized q = quantize(v);
+            return Quantized{q.levels, fit_for_magic(q.scale * factor)};
+        }
     }
     QGEN_STATIC auto rounded(Type type, const EightValues &raw) {
         float v[8];

@@ -18,7 +18,7 @@ template <class F, int TOKENS_, int STRIPS_> class TokenColumns {
         QGEN_UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++) x[tile].find(p, tokens, tile);
     }
 
-    QGEN_DEVICE void start(const Product &, int panel) {
+    QGEN_DEVICE void start(int panel) {
         QGEN_UNROLL for (int pair = 0; pair < AHEAD; pair++) fetch_pair(panel, pair);
         fetch_all_sums(panel);
     }

@@ -21,6 +21,10 @@ QGEN_DEVICE float capped(float v, float cap) {
 QGEN_DEVICE float4 as_floats(uint4 v) { return {as_float(v.x), as_float(v.y), as_float(v.z), as_float(v.w)}; }
 QGEN_DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 QGEN_DEVICE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+QGEN_DEVICE float4 multiply_add(float4 a, float4 b, float4 c) {
+    return {multiply_add(a.x, b.x, c.x), multiply_add(a.y, b.y, c.y), multiply_add(a.z, b.z, c.z),
+            multiply_add(a.w, b.w, c.w)};
+}
 QGEN_DEVICE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
 
 QGEN_DEVICE float2 widen(Type type, uint32_t pair) {

@@ -93,17 +93,17 @@ class TestTheFusedStep:
         ids, mask = padded(27, 1, 12) if device.is_emulated else padded(*range(1, 60, 3))
         assert divergence(with_logits(model, ids, mask, max_new_tokens=3), dense, mask) < 5e-3
 
-    @pytest.mark.parametrize(("sequences", "rotation"), [(1, ""), (3, ""), (9, ""), (1, "rotate hadamard 32")])
+    @pytest.mark.parametrize(("sequences", "rotation"), [(1, ""), (3, ""), (9, ""), (3, "rotate hadamard 128")])
     def test_outliers_before_the_output_layer_cost_their_neighbours_nothing(self, sequences, rotation, build, device):
         model, dense = build(num_hidden_layers=1)
         dense.lm_head.weight[:, ::32] = 0
-        fmt = qgen.parse_format(qgen.load_format("Q8_0").source.text + rotation)
+        fmt = qgen.parse_format(spec_of("c", "field c i8 per 1", rotation, block=128))
         model.lm_head = Linear(packed := Packed(fmt, fmt.quantize(dense.lm_head.weight.numpy()), model.device))
         dense.lm_head.weight.copy_(packed.dequantize())
         for twin in (model, dense):
-            twin.model.norm.weight[::32] = 300
+            twin.model.norm.weight[::32] = torch.tensor([300, 170, 90, 230])
         ids, mask = padded(*[3] * sequences)
-        assert divergence(with_logits(model, ids, mask, max_new_tokens=2), dense, mask) < 2e-4
+        assert divergence(with_logits(model, ids, mask, max_new_tokens=2), dense, mask) < 6e-5
 
     def test_rotated_float_levels(self, build, device):
         fmt = qgen.parse_format(spec_of("c", "field c e4m3 per 1", "rotate hadamard 32", block=32))

@@ -51,6 +51,10 @@ def _mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
     is_heavy, strips = decoder.tile.size >= _HEAVY_TILE, divide_up(problem.all_strips, gpu.multiprocessors)
     # With dependent launch a deep ring only delays the tokens, which queue behind it. Without, it hides latency.
     depths = (1,) if gpu.has_dependent_launch else (2, 1)
+    # Float levels leave no room for a second thread block, and their tokens are cheap to round but large.
+    if decoder.spec.codebook.is_float and tokens <= 2 and 2 * tokens * problem.columns <= gpu.shared_bytes // 3:
+        is_long = tokens == 1 and mmvq_steps(problem, strips) >= _FEW_STEPS
+        yield Mmvq(tokens=tokens, strips=1, registers=128, depth=1 + is_long)
     # Leaving half of a multiprocessor to the next kernel pays among like products that are neither tiny nor long. In a
     # model's chain of unlike ones, which a norm or a residual shows, two such thread blocks often land on one.
     is_middling = is_short and 1 < strips <= (4 if is_heavy else 8)

@@ -234,8 +234,10 @@ class Step(Pass):
             yield self._product([model.output], x=x, norm=norm, y=y)
             return
         split = self._array("split", "float32", 2, model.width).viewed(2 * self.tokens, model.width)
-        yield self._by_token(step_kernels.split_token(model.output.format.rotation), x, norm, split)
-        yield self._product([model.output], x=split, y=y)
+        product = self._product([model.output], x=split, y=y)
+        loses = plan_for(self.gpu, product.signature.checked()[0]).int8  # twice the tokens may get another kernel
+        yield self._by_token(step_kernels.split_token(model.output.format.rotation), x, norm, split, factor=loses)
+        yield product
 
     def _attention(self, arguments: Any) -> Sequence[Launch]:
         arguments.scratch = self._memory(f"parts{self._plan.splits}", self._plan.scratch_bytes)

@@ -129,18 +129,19 @@ float4 mma_float(float4 c, float2 row0, float2 row8, float2 column) {
 }
 
 // The four numbers of two words.
-struct Halves {
+template <bool IS_BF16> struct Halves {
     float values[4];
 
     Halves(uint32_t a, uint32_t b) {
         const uint32_t bits[] = {a, a >> 16, b, b >> 16};
-        for (int i = 0; i < 4; i++) values[i] = from_f16(bits[i]);
+        for (int i = 0; i < 4; i++) values[i] = IS_BF16 ? as_float(bits[i] << 16) : from_f16(bits[i]);
     }
 };
-float4 mma_f16(float4 c, uint4 rows, uint2 column) {
-    return mma<float, 4>(c, Halves(rows.x, rows.z).values, Halves(rows.y, rows.w).values,
-                         Halves(column.x, column.y).values);
+template <class H> float4 mma_halves(float4 c, uint4 rows, uint2 column) {
+    return mma<float, 4>(c, H(rows.x, rows.z).values, H(rows.y, rows.w).values, H(column.x, column.y).values);
 }
+float4 mma_f16(float4 c, uint4 rows, uint2 column) { return mma_halves<Halves<false>>(c, rows, column); }
+float4 mma_bf16(uint4 rows, uint2 column) { return mma_halves<Halves<true>>({}, rows, column); }
 
 uint4 load_matrices(const void *row, bool transposed) {
     const uint4 *rows = meet(*static_cast<uint4 *>(checked_shared(const_cast<void *>(row), 16)));
@@ -176,7 +177,7 @@ void wgmma(float *d, int token_count, const uint32_t (&a)[4], uint64_t descripto
     };
     Operands &all = meeting_place<Operands>();
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    const auto four = [](uint32_t low, uint32_t high) { return __builtin_bit_cast(Four, Halves(low, high)); };
+    const auto four = [](uint32_t low, uint32_t high) { return __builtin_bit_cast(Four, Halves<false>(low, high)); };
     all.rows[g][t] = four(a[0], a[2]), all.rows[g + 8][t] = four(a[1], a[3]);
     for (int token = g; token < token_count; token += 8) {
         const auto pair = [=](int k) {

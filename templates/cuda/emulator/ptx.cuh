@@ -151,6 +151,8 @@ template <bool SIGNED> int4 mma_int8_part(int4 c, uint32_t row0, uint32_t row8, 
 }
 QGEN_FROM_LIBRARY float4 mma_float(float4 c, float2 row0, float2 row8, float2 column);
 QGEN_FROM_LIBRARY float4 mma_f16(float4 c, uint4 rows, uint2 column);
+constexpr bool HAS_BF16_MMA = true;
+QGEN_FROM_LIBRARY float4 mma_bf16(uint4 rows, uint2 column);
 QGEN_FROM_LIBRARY uint4 load_matrices(const void *row, bool transposed);
 template <bool TRANSPOSED> uint4 load_matrices(const void *row) { return load_matrices(row, TRANSPOSED); }
 

@@ -390,6 +390,22 @@ QGEN_DEVICE float4 mma_f16(float4 c, uint4 rows, uint2 column) {
     return c;
 }
 
+// The same on bfloat16, from zero. Turing lacks it.
+#if __CUDA_ARCH__ >= 800
+constexpr bool HAS_BF16_MMA = true;
+#else
+constexpr bool HAS_BF16_MMA = false;
+#endif
+QGEN_DEVICE float4 mma_bf16(uint4 rows, uint2 column) {
+    float4 c = {};
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
+        : "r"(rows.x), "r"(rows.y), "r"(rows.z), "r"(rows.w), "r"(column.x), "r"(column.y));
+#endif
+    return c;
+}
+
 // ---- Hopper only: bulk copies, their barriers, and the fences round wgmma (wgmma.cuh has the product itself)
 
 QGEN_DEVICE void init_barrier(uint64_t *barrier, int arrivals = 1) {

@@ -19,7 +19,7 @@ template <class F, int STRIPS_> class FoldedColumns {
         : panels(p.in_scratch<const PreparedPanel>(0)),
           lane(quad_index() % 4 < tokens.count ? lane_index() % 16 : place_in_quad()) {}
 
-    QGEN_DEVICE void start(const Product &, int panel) {
+    QGEN_DEVICE void start(int panel) {
         QGEN_UNROLL for (int piece = 0; piece < PIECES; piece++) fetch_piece(panel, piece);
         fetch_sums<F>(x_sums, panels[panel], lane);
     }

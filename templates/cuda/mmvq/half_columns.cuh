@@ -1,12 +1,18 @@
-// MMVQ's inner step for float levels, on f16 tensor cores, with a token in each column of the mma.
+// MMVQ's inner step for float levels, on f16 tensor cores.
+//
+// A panel is summed as four pairs of 32-groups, one for each lane of a quad. Where a 32-group has one scale and no
+// offset, the tensor cores get the bare levels, and the scale multiplies their sum.
 #pragma once
 #include "float_decode.cuh"
 #include "own_tokens.cuh"
 
 namespace qgen {
 
-// The arithmetic, which is the same wherever the tokens lie.
-template <class F, int TOKENS_, int STRIPS_> class HalfSums {
+// The arithmetic, which is the same wherever the tokens lie. With FOLDED, columns 2t and 2t + 1 of the mma hold two
+// tokens' values for the pair of lane t. Otherwise each column is a token.
+template <class F, int TOKENS_, int STRIPS_, bool FOLDED> class HalfSums {
+    static constexpr bool IS_BARE = F::HAS_HALVES && !F::HAS_OFFSET && F::GROUP == 32;
+
   public:
     static constexpr int TOKENS = TOKENS_, STRIPS = STRIPS_, COLUMN_TILES = (TOKENS + 7) / 8;
 
@@ -19,37 +25,51 @@ template <class F, int TOKENS_, int STRIPS_> class HalfSums {
     QGEN_DEVICE float4 products(int strip, int tile) const { return results.sums[strip][tile]; }
 
   protected:
-    // `column(tile, group)` gives this lane's values of token g, and is called once for each, in the groups' order.
+    // `column(tile, group)` gives this lane's values of column g, and is called once for each, in the groups' order.
     // `scales` are those of tokens 2t and 2t + 1.
     template <class Column>
     QGEN_DEVICE void add_panel(const typename F::Tile (&w)[STRIPS], const uint32_t *table,
                                const float2 (&scales)[COLUMN_TILES], Column column) {
-        FloatDecoder<F> decoders[STRIPS];
+        FloatDecoder<F, IS_BARE> decoders[STRIPS];
         QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) decoders[strip].start(w[strip], gains[strip]);
-        float4 dots[STRIPS][COLUMN_TILES][2] = {};
+        float4 pairs[STRIPS][COLUMN_TILES][4] = {};
         QGEN_UNROLL for (int group = 0; group < 8; group++) {
             uint32_t a[STRIPS][2][4];
-            QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++)
+            float2 factors[STRIPS];
+            QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
                 decoders[strip].decode(w[strip], group, table, a[strip][0], a[strip][1]);
+                if constexpr (IS_BARE) factors[strip] = decoders[strip].template left_out<FOLDED>(group);
+            }
             QGEN_UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++) {
                 const uint4 x = column(tile, group);
                 QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-                    float4(&c)[2] = dots[strip][tile];
-                    c[0] = multiply_halves(c[0], a[strip][0], x, 0), c[1] = multiply_halves(c[1], a[strip][1], x, 1);
+                    float4 &sum = pairs[strip][tile][group / 2];
+                    const float4 first = multiply_halves(IS_BARE ? float4{} : sum, a[strip][0], x, 0);
+                    const float4 both = multiply_halves(first, a[strip][1], x, 1);
+                    sum = IS_BARE ? multiply_add(both, by_rows(factors[strip]), sum) : both;
                 }
             }
         }
         QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++)
             QGEN_UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++) {
-                const float2 rows = {inverse_of_power(gains[strip].x), inverse_of_power(gains[strip].y)}, x = scales[tile];
-                const float4 c = (dots[strip][tile][0] + dots[strip][tile][1]) * float4{rows.x, rows.x, rows.y, rows.y};
+                const float2 rows = {inverse_of_power(gains[strip].x), inverse_of_power(gains[strip].y)};
+                const float2 x = scales[tile];
                 float4 &sum = results.sums[strip][tile];
-                sum = {multiply_add(c.x, x.x, sum.x), multiply_add(c.y, x.y, sum.y), multiply_add(c.z, x.x, sum.z),
-                       multiply_add(c.w, x.y, sum.w)};
+                sum = multiply_add(total_of(pairs[strip][tile]) * by_rows(rows), float4{x.x, x.y, x.x, x.y}, sum);
             }
     }
 
   private:
+    QGEN_STATIC float4 by_rows(float2 v) { return {v.x, v.x, v.y, v.y}; }
+
+    QGEN_STATIC float4 total_of(const float4 (&pairs)[4]) {
+        if constexpr (!FOLDED) return (pairs[0] + pairs[1]) + (pairs[2] + pairs[3]);
+        float4 c = pairs[0];
+        QGEN_UNROLL for (int owner = 1; owner < 4; owner++) c = place_in_quad() == owner ? pairs[owner] : c;
+        const auto of_quad = [](float own) { return own += shuffle_xor(own, 1), own + shuffle_xor(own, 2); };
+        return {of_quad(c.x), TOKENS > 1 ? of_quad(c.y) : 0, of_quad(c.z), TOKENS > 1 ? of_quad(c.w) : 0};
+    }
+
     float2 gains[STRIPS];
     struct {
         float4 sums[STRIPS][COLUMN_TILES];
@@ -66,21 +86,22 @@ struct alignas(16) HalfPanel {
     }
 };
 
-// For one or two tokens, which the thread block rounds itself. The columns past those repeat the last.
+// For one or two tokens, which the thread block rounds itself.
 template <class F, int TOKENS, int STRIPS>
-struct OwnHalfColumns : OwnTokens<F, HalfPanel, TOKENS, STRIPS>, HalfSums<F, TOKENS, STRIPS> {
+struct OwnHalfColumns : OwnTokens<F, HalfPanel, TOKENS, STRIPS>, HalfSums<F, TOKENS, STRIPS, true> {
     using OwnTokens<F, HalfPanel, TOKENS, STRIPS>::OwnTokens;
 
     QGEN_DEVICE void multiply(const typename F::Tile (&w)[STRIPS], const uint32_t *table, int panel, int) {
         const HalfPanel *tokens = this->tokens_of(panel);
-        const uint4 *own = tokens[smaller(quad_index(), TOKENS - 1)].pairs + place_in_quad();
+        const uint4 *own = tokens[quad_index() % TOKENS].pairs + quad_index() / 2 * 8 + place_in_quad();
+        const uint4 columns[] = {own[0], own[4]};
         const float2 scales[] = {{tokens[0].scale, tokens[TOKENS - 1].scale}};
-        this->add_panel(w, table, scales, [&](int, int group) { return own[4 * group]; });
+        this->add_panel(w, table, scales, [&](int, int group) { return columns[group % 2]; });
     }
 };
 
 // For prepared tokens. Each piece of them is replaced by a later one as soon as it has been used.
-template <class F, int TOKENS, int STRIPS> class HalfColumns : public HalfSums<F, TOKENS, STRIPS> {
+template <class F, int TOKENS, int STRIPS> class HalfColumns : public HalfSums<F, TOKENS, STRIPS, false> {
     static constexpr int TILES = (TOKENS + 7) / 8, AHEAD = 8 / TILES;  // the groups that wait in registers
 
   public:
@@ -90,7 +111,7 @@ template <class F, int TOKENS, int STRIPS> class HalfColumns : public HalfSums<F
         QGEN_UNROLL for (int tile = 0; tile < TILES; tile++) x[tile].find(p, tokens, tile);
     }
 
-    QGEN_DEVICE void start(const Product &, int panel) {
+    QGEN_DEVICE void start(int panel) {
         QGEN_UNROLL for (int group = 0; group < AHEAD; group++)
             QGEN_UNROLL for (int tile = 0; tile < TILES; tile++) fetch(tile, panel, group);
     }

@@ -35,12 +35,13 @@ template <class F, class Columns, class Ring> QGEN_DEVICE void mixed_mmvq(const 
     const int expert = shuffle(exists ? int(id) : 0, 0);
     Columns columns(p, TokenTile(pair, 1, expert), quantized + slot * input_bytes);
     Ring ring(rings + warp_index() * Ring::BYTES, p, expert, exists ? work.strips : Range{}, panels);
+    ring.fill_up();
     prefetch_row_gains<F>(p, expert, work.strips);
     if (p.bias) prefetch_rows(p, p.bias, p.bias_type, index_in(p, 0, expert, TILE_ROWS * work.block_strips.begin));
     wait_for_inputs();
 
     const float factor = exists ? load_one(p.type_of(p.mix_type), p.mix, pair) : unrouted_value(id);
-    columns.round_panels(p, {panels.begin + work.team, panels.end}, p.teams);
+    columns.round_panels(p, {panels.begin + work.team, panels.end}, p.teams, [] {});
     sync_threads();
     const TokenTile tile(token, 1, expert);
     prefetch_addends<1>(p, tile, work.block_strips);

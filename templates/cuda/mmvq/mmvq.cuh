@@ -136,6 +136,7 @@ template <class F> QGEN_DEVICE void prefetch_row_gains(const Product &p, int exp
 // `place` is this thread block's among those of the product.
 template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Product &p, uint32_t place = blockIdx.x) {
     constexpr int TOKENS = Columns::TOKENS;
+    constexpr bool ROUNDS_TOKENS = Columns::SHARED_BYTES_A_BLOCK > 0;
     if (!p.late && !p.ids) let_next_kernel_start();
     const TableCopy<F> table_copy;
     const MmvqWork work(p, place);
@@ -152,12 +153,19 @@ template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Produc
     if (!p.late && p.ids) let_next_kernel_start();  // the next kernel can rely on the ids from its start
     Columns columns(p, tile, quantized);
     Ring ring(rings + warp_index() * Ring::BYTES, p, tile.expert, work.strips, panels);
+    // Tokens that are rounded here would queue behind a full ring, and then leave the memory idle. So the ring is
+    // filled up when they have come.
+    const bool holds_back = ROUNDS_TOKENS && !p.ids;
+    if (!holds_back) ring.fill_up();
     prefetch_row_gains<F>(p, tile.expert, work.strips);
     const uint32_t *table = table_copy.finish(shared_memory());
     if (F::SHARED_TABLE_BYTES) sync_threads();
     wait_for_inputs();
 
-    columns.start(p, panels.begin);
+    if constexpr (ROUNDS_TOKENS)
+        columns.round(p, [&] { holds_back ? ring.fill_up() : void(); });
+    else
+        columns.start(panels.begin);
     prefetch_addends<TOKENS>(p, tile, work.block_strips);
     multiply_strips<F>(p, work, panels, tile.expert, columns, ring, table, results);
     add_own_splits<TOKENS>(p, tile, results, work.block_strips, [&](int n, int row, SplitSums<TOKENS> sum_of) {

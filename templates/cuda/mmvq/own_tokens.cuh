@@ -22,16 +22,17 @@ template <class F, class Panel, int TOKENS, int STRIPS> class OwnTokens {
         prefetch_gains(p);
     }
 
-    QGEN_DEVICE void start(const Product &p, int) {
+    // Calls `then` once, as soon as this warp's first values are there.
+    template <class Then> QGEN_DEVICE void round(const Product &p, Then then) {
         if (p.norm)
-            round_normed(p);
+            round_normed(p, then);
         else
-            round_panels(p, {warp_index(), p.panels()}, warp_count());
+            round_panels(p, {warp_index(), p.panels()}, warp_count(), then);
         sync_threads();
     }
 
     // Takes every `step`th of the panels. Many loads are in flight at once, so that their latency is paid once.
-    QGEN_DEVICE void round_panels(const Product &p, Range panels, int step) {
+    template <class Then> QGEN_DEVICE void round_panels(const Product &p, Range panels, int step, Then then) {
         constexpr int IN_FLIGHT = (4 * STRIPS + TOKENS - 1) / TOKENS;
         QGEN_ROLLED for (int first = panels.begin; first < panels.end; first += IN_FLIGHT * step) {
             EightValues raw[IN_FLIGHT][TOKENS];
@@ -42,21 +43,24 @@ template <class F, class Panel, int TOKENS, int STRIPS> class OwnTokens {
                 if (first + i * step >= panels.end) break;
                 QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
                     x[(first + i * step) * TOKENS + token].store(R::rounded(p.type, raw[i][token]));
+                if (i == 0 && first == panels.begin) then();
             }
         }
+        if (panels.size() <= 0) then();
     }
 
   protected:
     QGEN_DEVICE const Panel *tokens_of(int panel) const { return x + panel * TOKENS; }
 
   private:
-    QGEN_DEVICE void round_normed(const Product &p) {
+    template <class Then> QGEN_DEVICE void round_normed(const Product &p, Then then) {
         const auto squares_of = [&](int token) {
             return [=](int panel) -> float & { return x[panel * TOKENS + token].squares; };
         };
         NormedToken<1> tokens[TOKENS];
         QGEN_UNROLL for (int token = 0; token < TOKENS; token++) tokens[token].load(p, inputs[token]);
         QGEN_UNROLL for (int token = 0; token < TOKENS; token++) tokens[token].measure(p, squares_of(token));
+        then();
         sync_threads();
         QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
             tokens[token].apply(p, squares_of(token),

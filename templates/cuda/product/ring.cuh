@@ -1,6 +1,7 @@
 // A warp's ring of tiles in shared memory. One step is one panel of STRIPS strips. There are two kinds with one
-// interface: the constructor starts to fill the ring, and take() moves the oldest step to registers. Weights never
-// change, so the filling need not wait for the kernel before. Past the warp's last strip, a tile holds stale bits.
+// interface: the constructor starts to fill the ring, fill_up() must follow once, and take() moves the oldest step to
+// registers. Weights never change, so the filling need not wait for the kernel before. Past the warp's last strip, a
+// tile holds stale bits.
 #pragma once
 #include "arguments.cuh"
 
@@ -45,12 +46,18 @@ template <class F, int STRIPS> class TileWalk {
 
 // Each lane copies 16 bytes at a time. A slot is refilled as soon as it has been read.
 template <class F, int STRIPS, int DEPTH> class LaneRing {
+    static constexpr int AT_ONCE = DEPTH > 1 ? DEPTH - 1 : 1;  // the slots that do not wait for fill_up()
+
   public:
     static constexpr int STEP_BYTES = STRIPS * F::TILE_BYTES, BYTES = DEPTH * STEP_BYTES;
 
     QGEN_DEVICE LaneRing(uint8_t *memory, const Product &p, int expert, Range strips, Range panels)
         : memory(memory), walk(p, expert, strips, panels, 16 * lane_index()) {
-        QGEN_UNROLL for (int i = 0; i < DEPTH; i++) walk.turn(), request(i * STEP_BYTES);
+        QGEN_UNROLL for (int i = 0; i < AT_ONCE; i++) walk.turn(), request(i * STEP_BYTES);
+    }
+
+    QGEN_DEVICE void fill_up() {
+        QGEN_UNROLL for (int i = AT_ONCE; i < DEPTH; i++) walk.turn(), request(i * STEP_BYTES);
     }
 
     QGEN_DEVICE void take(typename F::Tile (&tiles)[STRIPS]) {
@@ -95,6 +102,8 @@ template <class F, int STRIPS, int DEPTH> class BulkRing {
         sync_warp();
         QGEN_ROLLED for (int i = 0; i < DEPTH; i++) request(i);
     }
+
+    QGEN_DEVICE void fill_up() {}
 
     QGEN_DEVICE void take(typename F::Tile (&tiles)[STRIPS]) {
         sync_warp();

@@ -1,5 +1,5 @@
 // The output layer's input can have outliers, which would leave their neighbours few of the levels of an int8 kernel.
-// This norms each token and writes it as two: the values that rounding keeps, and what it would lose.
+// This norms each token and writes it as two: itself, and what the product's rounding loses of it, times p.factor.
 #pragma once
 #include "norm.cuh"
 #include "rounding.cuh"
@@ -21,13 +21,14 @@ template <int ROTATION> QGEN_DEVICE void split_token(const Product &p) {
         float values[8];
         QGEN_UNROLL for (int i = 0; i < 8; i++) values[i] = v[i];
         const Quantized q = Rounding<false, 32, ROTATION>::rounded(values);
-        QGEN_UNROLL for (int i = 0; i < 8; i++) values[i] = int8_t((i < 4 ? q.levels.x : q.levels.y) >> i % 4 * 8) * q.scale;
+        QGEN_UNROLL for (int i = 0; i < 8; i++)
+            values[i] = int8_t((i < 4 ? q.levels.x : q.levels.y) >> i % 4 * 8) * q.scale;
         rotate<ROTATION>(values);  // back, since the product rotates them again
         const int column = TILE_COLUMNS * panel + 8 * lane_index();
-        float *kept = reinterpret_cast<float *>(p.y) + int64_t(blockIdx.x) * p.columns + column;
-        float *lost = kept + int64_t(p.tokens) * p.columns;
+        float *whole = reinterpret_cast<float *>(p.y) + int64_t(blockIdx.x) * p.columns + column;
+        float *lost = whole + int64_t(p.tokens) * p.columns;
         QGEN_UNROLL for (int i = 0; i < 8; i++)
-            if (column + i < p.columns) kept[i] = values[i], lost[i] = v[i] - values[i];
+            if (column + i < p.columns) whole[i] = v[i], lost[i] = (v[i] - values[i]) * p.factor;
     });
 }
 

@@ -12,7 +12,7 @@ from qgen.runtime.cuda.emulator import Emulator
 from qgen.runtime.cuda.plan.mmq import HopperMmq
 from qgen.runtime.cuda.plan.rules import plan_for
 
-WAIT = "    wait_for_inputs();\n"
+WAIT, ROUND = "    wait_for_inputs();\n", "\n    if constexpr (ROUNDS_TOKENS)"
 
 
 def assert_is_noticed(tokens, line, instead, cause, monkeypatch):
@@ -28,9 +28,9 @@ def assert_is_noticed(tokens, line, instead, cause, monkeypatch):
 @pytest.mark.parametrize(
     ("tokens", "line", "instead", "cause"),
     [
-        (1, f"{WAIT}\n    columns.start", "columns.start", "mmvq.*a read before wait_for_inputs"),
-        (1, f"{WAIT}\n    columns.start", f"if (threadIdx.x < 32) {WAIT} columns.start", "a read before wait_for"),
-        (1, f"{WAIT}\n    columns.start", f"*p.y = 0; {WAIT} columns.start", "a write before wait_for_inputs"),
+        (1, WAIT + ROUND, ROUND, "mmvq.*a read before wait_for_inputs"),
+        (1, WAIT + ROUND, f"if (threadIdx.x < 32) {WAIT}{ROUND}", "a read before wait_for"),
+        (1, WAIT + ROUND, f"*p.y = 0; {WAIT}{ROUND}", "a write before wait_for_inputs"),
         (27, f"fetch_tokens() {{\n    {WAIT}", "fetch_tokens() {", "mmq_hopper.*a read before wait_for_inputs"),
     ],
     ids=["no wait", "one warp waits", "an early write", "an early bulk copy"],
@@ -52,7 +52,7 @@ def test_a_kernel_that_does_not_wait_for_its_inputs(tokens, line, instead, cause
 )
 def test_a_stray_access_or_lane(statement, cause, monkeypatch):
     """The result has 256 bytes."""
-    assert_is_noticed(1, "columns.start(p,", f"{statement} columns.start(p,", cause, monkeypatch)
+    assert_is_noticed(1, ROUND, statement + ROUND, cause, monkeypatch)
 
 
 @pytest.mark.parametrize(
