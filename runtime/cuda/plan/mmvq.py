@@ -86,7 +86,7 @@ class Mmvq:
         room = (half if fixed + teams * self.strips * sum_bytes <= half else gpu.shared_bytes) - fixed
         shares = _mmvq_shares(problem, wave, most_strips=room // sum_bytes)
         shared = fixed + sum_bytes * max(map(divide_up, (segment.strips for segment in problem.segments), shares))
-        idle = idle_to_be_alone(gpu, shared) if not is_fused and self.resident == 1 else 0
+        idle = idle_to_be_alone(gpu, shared) if self._must_be_alone(problem, 32 * splits * teams) else 0
         settings = {name: getattr(self, name) for name in ("tokens", "strips", "bulk", "depth", "registers")}
         kernel = kernels.segmented([kernels.mmvq(spec, **settings, mixes=mixes) for spec in formats_of(problem)])
         launch = Launch(kernel, tiles * sum(shares), 32 * splits * teams, shared, idle)
@@ -95,6 +95,17 @@ class Mmvq:
         plan = Plan(problem, (launch,), int8, members=members_of(problem, self.tokens, shares, **numbers))
         is_complete = mixes or (is_fused and "mix" not in problem.operands)
         return with_facts(plan if is_complete else surrounded(gpu, plan, prepares=not is_fused))
+
+    def _must_be_alone(self, problem: Problem, threads: int) -> bool:
+        """Whether two of its thread blocks must be kept off one multiprocessor, which would double its time.
+
+        `registers` is only a limit, and the compiler may need so few that two fit. That is left to chance where it
+        costs little: among like products, and in q, k and v, which are short and gain by starting early.
+        """
+        if self.tokens > kernels.FUSED_TOKENS:
+            return self.resident == 1
+        is_in_a_model = bool(problem.operands & {"norm", "residual"}) and not problem.beside
+        return self.resident == 1 and is_in_a_model and 2 * threads * self.registers > REGISTERS
 
     def _suits(self, gpu: Gpu, problem: Problem) -> bool:
         if self.bulk and not gpu.has_wgmma:

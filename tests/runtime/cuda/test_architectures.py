@@ -10,7 +10,7 @@ import qgen
 from qgen.codegen.targets.cuda import kernels, step_kernels
 from qgen.runtime.cuda.compilers import cuda_compiler
 from qgen.runtime.cuda.gpus import REGISTERS, TYPICAL
-from qgen.runtime.cuda.plan.rules import plan_for
+from qgen.runtime.cuda.plan.rules import plan_by_rule, plan_for
 from qgen.runtime.cuda.plan.tune import candidates
 from qgen.runtime.problem import Problem, Segment
 
@@ -89,3 +89,13 @@ def test_without_a_gpu_cuda_says_so_and_names_the_emulator(monkeypatch):
     assert done.returncode == 1
     assert done.stderr.startswith("qgen: no CUDA GPU was found")
     assert 'device="emulator"' in done.stderr
+
+
+@every_format
+def test_a_models_long_products_get_a_multiprocessor_for_each_thread_block(fmt):
+    """However few registers the compiler needs, as it does for the formats of one and two bits."""
+    gpu = TYPICAL["sm_90a"]
+    gate = Problem(fmt, 14336, 4096, 1, operands=frozenset({"norm"}), activation="silu")
+    for problem in (gate, Problem(fmt, 4096, 14336, 1, operands=frozenset({"residual"}))):
+        (launch,) = plan_by_rule(gpu, problem).launches
+        assert gpu.shared_bytes_for(resident=2) < launch.shared_bytes + launch.idle_bytes <= gpu.shared_bytes
