@@ -69,7 +69,9 @@ def _mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
         if steps > _MANY_STEPS and is_heavy and gpu.has_dependent_launch:
             yield Mmvq(tokens=1, strips=1, registers=128, depth=3)
     if tokens <= 1 + is_short:  # every thread block rounds every token, which pays only if there is little to round
-        yield from (Mmvq(tokens=tokens, strips=1, registers=128, depth=depth) for depth in (2, 1))
+        if strips > 1 or dense_splits(problem) < problem.panels:  # for one tile a warp, a second slot only adds code
+            yield Mmvq(tokens=tokens, strips=1, registers=128, depth=2)
+        yield Mmvq(tokens=tokens, strips=1, registers=128, depth=1)
     # Two strips at once halve the reading of the tokens, if half as many warps still all have work.
     teams, unused_warps = divmod(MMVQ_WARPS // 2, dense_splits(problem))
     if tokens > 8 and not unused_warps and (strips % (2 * teams) == 0 or strips > 8):
