@@ -26,7 +26,8 @@ class Table(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        return -(-len(self.words) * self.copies // 4) * 16 if self.is_shared else 0
+        """In whole lines of 128 bytes, since copies to what follows are slow unless that starts at one."""
+        return -(-len(self.words) * self.copies // 32) * 128 if self.is_shared else 0
 
 
 def as_words(data: Array) -> Array:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from qgen.codegen.language.fields import Field
 
 TILE_ROWS, TILE_COLUMNS = 16, 256
+_SECTOR_BYTES = 32  # the unit in which a GPU reads memory; a tile that starts inside one is copied more slowly
 QUAD = range(4)
 HALVES = range(2)
 UNITS = tuple(product(range(8), HALVES))  # (group, half): the sixteen runs of 8 weights that a lane decodes
@@ -163,7 +164,7 @@ class TileBuilder:
         for load in sorted(loads, key=lambda load: -load.size):  # the widest first keeps each one aligned
             planes.append(replace(load, offset=offset))
             offset += 8 * load.quad_bytes
-        return Tile(self._arrays, tuple(planes), -(-offset // 16) * 16)
+        return Tile(self._arrays, tuple(planes), -(-offset // _SECTOR_BYTES) * _SECTOR_BYTES)
 
 
 def _shared_by(bits: Sequence[Bit], lanes: int) -> bool:

@@ -23,6 +23,7 @@ QGEN_KERNEL(qgen_F8_E4M3_mmvq_tokens1_strips1_lane2_regs128, qgen::Product, QGEN
     using format_F8_E4M3::Decoder;
     static_assert(LaneRing<Decoder, 1, 2>::BYTES == 8192);
     static_assert(OwnHalfColumns<Decoder, 1, 1>::SHARED_BYTES_A_BLOCK == 528);
+    static_assert(OwnHalfColumns<Decoder, 1, 1>::SHARED_BYTES_A_WARP == 0);
     mmvq<Decoder, OwnHalfColumns<Decoder, 1, 1>, LaneRing<Decoder, 1, 2>>(arguments);
 }
 
@@ -31,37 +32,41 @@ QGEN_KERNEL(qgen_F8_E4M3_mmvq_tokens2_strips1_lane1_regs128, qgen::Product, QGEN
     using format_F8_E4M3::Decoder;
     static_assert(LaneRing<Decoder, 1, 1>::BYTES == 4096);
     static_assert(OwnHalfColumns<Decoder, 2, 1>::SHARED_BYTES_A_BLOCK == 1056);
+    static_assert(OwnHalfColumns<Decoder, 2, 1>::SHARED_BYTES_A_WARP == 0);
     mmvq<Decoder, OwnHalfColumns<Decoder, 2, 1>, LaneRing<Decoder, 1, 1>>(arguments);
 }
 
 QGEN_KERNEL(qgen_prepare_halves, qgen::Product, QGEN_REGISTERS(32)) {
     using namespace qgen;
-    static_assert(sizeof(PreparedHalves) == 4128);
+    static_assert(sizeof(PreparedHalves) == 4224);
     prepare_panels<Rounding<true, 32, 1>>(arguments);
 }
 
-QGEN_KERNEL(qgen_F8_E4M3_mmvq_tokens4_strips1_lane1_regs112, qgen::Product, QGEN_REGISTERS(112)) {
-    using namespace qgen;
-    using format_F8_E4M3::Decoder;
-    static_assert(LaneRing<Decoder, 1, 1>::BYTES == 4096);
-    static_assert(HalfColumns<Decoder, 4, 1>::SHARED_BYTES_A_BLOCK == 0);
-    mmvq<Decoder, HalfColumns<Decoder, 4, 1>, LaneRing<Decoder, 1, 1>>(arguments);
-}
-
-QGEN_KERNEL(qgen_F8_E4M3_mmvq_tokens8_strips1_lane1_regs112, qgen::Product, QGEN_REGISTERS(112)) {
-    using namespace qgen;
-    using format_F8_E4M3::Decoder;
-    static_assert(LaneRing<Decoder, 1, 1>::BYTES == 4096);
-    static_assert(HalfColumns<Decoder, 8, 1>::SHARED_BYTES_A_BLOCK == 0);
-    mmvq<Decoder, HalfColumns<Decoder, 8, 1>, LaneRing<Decoder, 1, 1>>(arguments);
-}
-
-QGEN_KERNEL(qgen_F8_E4M3_mmvq_tokens16_strips2_lane1_regs255, qgen::Product, QGEN_REGISTERS(255)) {
+QGEN_KERNEL(qgen_F8_E4M3_mmvq_tokens4_strips2_lane1_staged_regs224, qgen::Product, QGEN_REGISTERS(224)) {
     using namespace qgen;
     using format_F8_E4M3::Decoder;
     static_assert(LaneRing<Decoder, 2, 1>::BYTES == 8192);
-    static_assert(HalfColumns<Decoder, 16, 2>::SHARED_BYTES_A_BLOCK == 0);
-    mmvq<Decoder, HalfColumns<Decoder, 16, 2>, LaneRing<Decoder, 2, 1>>(arguments);
+    static_assert(HalfColumns<Decoder, 4, 2, false>::SHARED_BYTES_A_BLOCK == 0);
+    static_assert(HalfColumns<Decoder, 4, 2, true>::SHARED_BYTES_A_WARP == 8448);
+    mmvq<Decoder, HalfColumns<Decoder, 4, 2, true>, LaneRing<Decoder, 2, 1>>(arguments);
+}
+
+QGEN_KERNEL(qgen_F8_E4M3_mmvq_tokens8_strips2_lane1_staged_regs224, qgen::Product, QGEN_REGISTERS(224)) {
+    using namespace qgen;
+    using format_F8_E4M3::Decoder;
+    static_assert(LaneRing<Decoder, 2, 1>::BYTES == 8192);
+    static_assert(HalfColumns<Decoder, 8, 2, false>::SHARED_BYTES_A_BLOCK == 0);
+    static_assert(HalfColumns<Decoder, 8, 2, true>::SHARED_BYTES_A_WARP == 8448);
+    mmvq<Decoder, HalfColumns<Decoder, 8, 2, true>, LaneRing<Decoder, 2, 1>>(arguments);
+}
+
+QGEN_KERNEL(qgen_F8_E4M3_mmvq_tokens16_strips2_lane1_staged_regs255, qgen::Product, QGEN_REGISTERS(255)) {
+    using namespace qgen;
+    using format_F8_E4M3::Decoder;
+    static_assert(LaneRing<Decoder, 2, 1>::BYTES == 8192);
+    static_assert(HalfColumns<Decoder, 16, 2, false>::SHARED_BYTES_A_BLOCK == 0);
+    static_assert(HalfColumns<Decoder, 16, 2, true>::SHARED_BYTES_A_WARP == 16896);
+    mmvq<Decoder, HalfColumns<Decoder, 16, 2, true>, LaneRing<Decoder, 2, 1>>(arguments);
 }
 
 QGEN_KERNEL(qgen_F8_E4M3_mmq_hopper_tokens32_warps4_teams2_columns256_regs120, qgen::Product, QGEN_REGISTERS(120)) {

@@ -269,7 +269,7 @@ alignas(16) QGEN_TABLE uint32_t TABLE[2048] = {
 struct Decoder {
     QGEN_STATIC const uint32_t *global_table() { return TABLE; }
 
-    static constexpr int TILE_BYTES = 816, SHARED_TABLE_BYTES = 8192, TABLE_COPIES = 1;
+    static constexpr int TILE_BYTES = 832, SHARED_TABLE_BYTES = 8192, TABLE_COPIES = 1;
     static constexpr int GROUP = 32, MULTIPLIER = 8, ROTATION = 1;
     static constexpr bool SIGNED = true, CANCELS = false, FLOATS = false;
     static constexpr bool HAS_OFFSET = false, HAS_ROW_FACTOR = false;

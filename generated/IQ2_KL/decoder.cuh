@@ -7,7 +7,7 @@
 
 namespace qgen::format_IQ2_KL {
 
-alignas(16) QGEN_TABLE uint32_t TABLE[16] = {
+alignas(16) QGEN_TABLE uint32_t TABLE[32] = {
     0x1a82d282u, 0xecb082b0u, 0x5eb01ab0u, 0xd2d2b0d2u, 0x1ad202d2u, 0x82ec38d2u, 0x1aec02ecu, 0xd2025eecu,
     0x0202ec02u, 0x38021a02u, 0xd21ab01au, 0x021aec1au, 0x82381a1au, 0x0238d238u, 0x5e383838u, 0x1a5ed25eu,
 };
@@ -15,7 +15,7 @@ alignas(16) QGEN_TABLE uint32_t TABLE[16] = {
 struct Decoder {
     QGEN_STATIC const uint32_t *global_table() { return TABLE; }
 
-    static constexpr int TILE_BYTES = 1376, SHARED_TABLE_BYTES = 64, TABLE_COPIES = 1;
+    static constexpr int TILE_BYTES = 1376, SHARED_TABLE_BYTES = 128, TABLE_COPIES = 1;
     static constexpr int GROUP = 32, MULTIPLIER = 2, ROTATION = 1;
     static constexpr bool SIGNED = true, CANCELS = false, FLOATS = false;
     static constexpr bool HAS_OFFSET = false, HAS_ROW_FACTOR = true;

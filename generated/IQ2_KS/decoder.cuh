@@ -10,7 +10,7 @@ namespace qgen::format_IQ2_KS {
 struct Decoder {
     QGEN_STATIC const uint32_t *global_table() { return nullptr; }
 
-    static constexpr int TILE_BYTES = 1136, SHARED_TABLE_BYTES = 0, TABLE_COPIES = 1;
+    static constexpr int TILE_BYTES = 1152, SHARED_TABLE_BYTES = 0, TABLE_COPIES = 1;
     static constexpr int GROUP = 32, MULTIPLIER = 4, ROTATION = 1;
     static constexpr bool SIGNED = true, CANCELS = false, FLOATS = false;
     static constexpr bool HAS_OFFSET = false, HAS_ROW_FACTOR = true;

@@ -10,7 +10,7 @@ namespace qgen::format_IQ3_KS {
 struct Decoder {
     QGEN_STATIC const uint32_t *global_table() { return nullptr; }
 
-    static constexpr int TILE_BYTES = 1648, SHARED_TABLE_BYTES = 0, TABLE_COPIES = 1;
+    static constexpr int TILE_BYTES = 1664, SHARED_TABLE_BYTES = 0, TABLE_COPIES = 1;
     static constexpr int GROUP = 32, MULTIPLIER = 2, ROTATION = 1;
     static constexpr bool SIGNED = true, CANCELS = false, FLOATS = false;
     static constexpr bool HAS_OFFSET = false, HAS_ROW_FACTOR = true;

@@ -20,39 +20,43 @@ QGEN_KERNEL(qgen_IQ3_KS_dequantize, qgen::Product, QGEN_THREADS(256)) {
 QGEN_KERNEL(qgen_IQ3_KS_mmvq_tokens1_strips1_lane2_regs128, qgen::Product, QGEN_REGISTERS(128)) {
     using namespace qgen;
     using format_IQ3_KS::Decoder;
-    static_assert(LaneRing<Decoder, 1, 2>::BYTES == 3296);
+    static_assert(LaneRing<Decoder, 1, 2>::BYTES == 3328);
     static_assert(GroupColumns<Decoder, 1, 1>::SHARED_BYTES_A_BLOCK == 304);
+    static_assert(GroupColumns<Decoder, 1, 1>::SHARED_BYTES_A_WARP == 0);
     mmvq<Decoder, GroupColumns<Decoder, 1, 1>, LaneRing<Decoder, 1, 2>>(arguments);
 }
 
-QGEN_KERNEL(qgen_IQ3_KS_mmvq_tokens4_strips1_lane1_regs112, qgen::Product, QGEN_REGISTERS(112)) {
+QGEN_KERNEL(qgen_IQ3_KS_mmvq_tokens4_strips2_lane1_staged_regs224, qgen::Product, QGEN_REGISTERS(224)) {
     using namespace qgen;
     using format_IQ3_KS::Decoder;
-    static_assert(LaneRing<Decoder, 1, 1>::BYTES == 1648);
-    static_assert(FoldedColumns<Decoder, 1>::SHARED_BYTES_A_BLOCK == 0);
-    mmvq<Decoder, FoldedColumns<Decoder, 1>, LaneRing<Decoder, 1, 1>>(arguments);
+    static_assert(LaneRing<Decoder, 2, 1>::BYTES == 3328);
+    static_assert(FoldedColumns<Decoder, 2, false>::SHARED_BYTES_A_BLOCK == 0);
+    static_assert(FoldedColumns<Decoder, 2, true>::SHARED_BYTES_A_WARP == 5632);
+    mmvq<Decoder, FoldedColumns<Decoder, 2, true>, LaneRing<Decoder, 2, 1>>(arguments);
 }
 
-QGEN_KERNEL(qgen_IQ3_KS_mmvq_tokens8_strips1_lane1_regs112, qgen::Product, QGEN_REGISTERS(112)) {
+QGEN_KERNEL(qgen_IQ3_KS_mmvq_tokens8_strips2_lane1_staged_regs224, qgen::Product, QGEN_REGISTERS(224)) {
     using namespace qgen;
     using format_IQ3_KS::Decoder;
-    static_assert(LaneRing<Decoder, 1, 1>::BYTES == 1648);
-    static_assert(TokenColumns<Decoder, 8, 1>::SHARED_BYTES_A_BLOCK == 0);
-    mmvq<Decoder, TokenColumns<Decoder, 8, 1>, LaneRing<Decoder, 1, 1>>(arguments);
+    static_assert(LaneRing<Decoder, 2, 1>::BYTES == 3328);
+    static_assert(TokenColumns<Decoder, 8, 2, false>::SHARED_BYTES_A_BLOCK == 0);
+    static_assert(TokenColumns<Decoder, 8, 2, true>::SHARED_BYTES_A_WARP == 5632);
+    mmvq<Decoder, TokenColumns<Decoder, 8, 2, true>, LaneRing<Decoder, 2, 1>>(arguments);
 }
 
-QGEN_KERNEL(qgen_IQ3_KS_mmvq_tokens16_strips2_lane1_regs255, qgen::Product, QGEN_REGISTERS(255)) {
+QGEN_KERNEL(qgen_IQ3_KS_mmvq_tokens16_strips2_lane1_staged_regs255, qgen::Product, QGEN_REGISTERS(255)) {
     using namespace qgen;
     using format_IQ3_KS::Decoder;
-    static_assert(LaneRing<Decoder, 2, 1>::BYTES == 3296);
-    static_assert(TokenColumns<Decoder, 16, 2>::SHARED_BYTES_A_BLOCK == 0);
-    mmvq<Decoder, TokenColumns<Decoder, 16, 2>, LaneRing<Decoder, 2, 1>>(arguments);
+    static_assert(LaneRing<Decoder, 2, 1>::BYTES == 3328);
+    static_assert(TokenColumns<Decoder, 16, 2, false>::SHARED_BYTES_A_BLOCK == 0);
+    static_assert(TokenColumns<Decoder, 16, 2, true>::SHARED_BYTES_A_WARP == 11264);
+    mmvq<Decoder, TokenColumns<Decoder, 16, 2, true>, LaneRing<Decoder, 2, 1>>(arguments);
 }
 
 QGEN_KERNEL(qgen_IQ3_KS_mmq_hopper_tokens32_warps4_teams2_columns256_regs104, qgen::Product, QGEN_REGISTERS(104)) {
     using namespace qgen;
     using format_IQ3_KS::Decoder;
-    static_assert(HopperMmq<Decoder, 8, 4, 1, 64>::WEIGHT_BYTES == 7104);
+    static_assert(HopperMmq<Decoder, 8, 4, 1, 64>::WEIGHT_BYTES == 7168);
     static_assert(OutputTile<32, 4, 1024>::BYTES == 9088);
     static_assert(sizeof(StageBarriers) == 16);
     static_assert(FETCHING_REGISTERS == 40);
@@ -62,7 +66,7 @@ QGEN_KERNEL(qgen_IQ3_KS_mmq_hopper_tokens32_warps4_teams2_columns256_regs104, qg
 QGEN_KERNEL(qgen_IQ3_KS_mmq_hopper_tokens64_warps4_teams2_columns128_regs120, qgen::Product, QGEN_REGISTERS(120)) {
     using namespace qgen;
     using format_IQ3_KS::Decoder;
-    static_assert(HopperMmq<Decoder, 8, 4, 1, 64>::WEIGHT_BYTES == 7104);
+    static_assert(HopperMmq<Decoder, 8, 4, 1, 64>::WEIGHT_BYTES == 7168);
     static_assert(OutputTile<64, 4, 1024>::BYTES == 18176);
     static_assert(sizeof(StageBarriers) == 16);
     static_assert(FETCHING_REGISTERS == 40);
@@ -72,7 +76,7 @@ QGEN_KERNEL(qgen_IQ3_KS_mmq_hopper_tokens64_warps4_teams2_columns128_regs120, qg
 QGEN_KERNEL(qgen_IQ3_KS_mmq_hopper_tokens128_warps4_teams2_columns64_regs160, qgen::Product, QGEN_REGISTERS(160)) {
     using namespace qgen;
     using format_IQ3_KS::Decoder;
-    static_assert(HopperMmq<Decoder, 8, 4, 1, 64>::WEIGHT_BYTES == 7104);
+    static_assert(HopperMmq<Decoder, 8, 4, 1, 64>::WEIGHT_BYTES == 7168);
     static_assert(OutputTile<128, 4, 1024>::BYTES == 36352);
     static_assert(sizeof(StageBarriers) == 16);
     static_assert(FETCHING_REGISTERS == 40);
@@ -82,7 +86,7 @@ QGEN_KERNEL(qgen_IQ3_KS_mmq_hopper_tokens128_warps4_teams2_columns64_regs160, qg
 QGEN_KERNEL(qgen_IQ3_KS_mmq_hopper_tokens256_warps8_teams1_columns128_regs232, qgen::Product, QGEN_REGISTERS(168)) {
     using namespace qgen;
     using format_IQ3_KS::Decoder;
-    static_assert(HopperMmq<Decoder, 8, 8, 1, 64>::WEIGHT_BYTES == 14208);
+    static_assert(HopperMmq<Decoder, 8, 8, 1, 64>::WEIGHT_BYTES == 14336);
     static_assert(OutputTile<256, 8, 1024>::BYTES == 138240);
     static_assert(sizeof(StageBarriers) == 16);
     static_assert(FETCHING_REGISTERS == 40);

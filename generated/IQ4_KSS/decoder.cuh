@@ -10,7 +10,7 @@ namespace qgen::format_IQ4_KSS {
 struct Decoder {
     QGEN_STATIC const uint32_t *global_table() { return nullptr; }
 
-    static constexpr int TILE_BYTES = 2192, SHARED_TABLE_BYTES = 0, TABLE_COPIES = 1;
+    static constexpr int TILE_BYTES = 2208, SHARED_TABLE_BYTES = 0, TABLE_COPIES = 1;
     static constexpr int GROUP = 32, MULTIPLIER = 1, ROTATION = 1;
     static constexpr bool SIGNED = true, CANCELS = false, FLOATS = false;
     static constexpr bool HAS_OFFSET = false, HAS_ROW_FACTOR = true;

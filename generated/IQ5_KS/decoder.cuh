@@ -7,7 +7,7 @@
 
 namespace qgen::format_IQ5_KS {
 
-alignas(16) QGEN_TABLE uint32_t TABLE[16] = {
+alignas(16) QGEN_TABLE uint32_t TABLE[32] = {
     0xa4998e82u, 0xc7bfb6adu, 0xe2dcd5ceu, 0xfaf4eee8u, 0x110b05ffu, 0x2b241d17u, 0x4d443b33u, 0x796d6157u,
     0xa69b9084u, 0xc9c1b8afu, 0xe4ded7d0u, 0xfcf6f0eau, 0x130d0701u, 0x2d261f19u, 0x4f463d35u, 0x7b6f6359u,
 };
@@ -15,7 +15,7 @@ alignas(16) QGEN_TABLE uint32_t TABLE[16] = {
 struct Decoder {
     QGEN_STATIC const uint32_t *global_table() { return TABLE; }
 
-    static constexpr int TILE_BYTES = 2704, SHARED_TABLE_BYTES = 64, TABLE_COPIES = 1;
+    static constexpr int TILE_BYTES = 2720, SHARED_TABLE_BYTES = 128, TABLE_COPIES = 1;
     static constexpr int GROUP = 32, MULTIPLIER = 1, ROTATION = 1;
     static constexpr bool SIGNED = true, CANCELS = false, FLOATS = false;
     static constexpr bool HAS_OFFSET = false, HAS_ROW_FACTOR = true;

@@ -20,33 +20,37 @@ QGEN_KERNEL(qgen_Q1_0_dequantize, qgen::Product, QGEN_THREADS(256)) {
 QGEN_KERNEL(qgen_Q1_0_mmvq_tokens1_strips1_lane2_regs128, qgen::Product, QGEN_REGISTERS(128)) {
     using namespace qgen;
     using format_Q1_0::Decoder;
-    static_assert(LaneRing<Decoder, 1, 2>::BYTES == 1152);
+    static_assert(LaneRing<Decoder, 1, 2>::BYTES == 1280);
     static_assert(GroupColumns<Decoder, 1, 1>::SHARED_BYTES_A_BLOCK == 304);
+    static_assert(GroupColumns<Decoder, 1, 1>::SHARED_BYTES_A_WARP == 0);
     mmvq<Decoder, GroupColumns<Decoder, 1, 1>, LaneRing<Decoder, 1, 2>>(arguments);
 }
 
-QGEN_KERNEL(qgen_Q1_0_mmvq_tokens4_strips1_lane1_regs112, qgen::Product, QGEN_REGISTERS(112)) {
+QGEN_KERNEL(qgen_Q1_0_mmvq_tokens4_strips2_lane1_staged_regs224, qgen::Product, QGEN_REGISTERS(224)) {
     using namespace qgen;
     using format_Q1_0::Decoder;
-    static_assert(LaneRing<Decoder, 1, 1>::BYTES == 576);
-    static_assert(FoldedColumns<Decoder, 1>::SHARED_BYTES_A_BLOCK == 0);
-    mmvq<Decoder, FoldedColumns<Decoder, 1>, LaneRing<Decoder, 1, 1>>(arguments);
+    static_assert(LaneRing<Decoder, 2, 1>::BYTES == 1280);
+    static_assert(FoldedColumns<Decoder, 2, false>::SHARED_BYTES_A_BLOCK == 0);
+    static_assert(FoldedColumns<Decoder, 2, true>::SHARED_BYTES_A_WARP == 5632);
+    mmvq<Decoder, FoldedColumns<Decoder, 2, true>, LaneRing<Decoder, 2, 1>>(arguments);
 }
 
-QGEN_KERNEL(qgen_Q1_0_mmvq_tokens8_strips1_lane1_regs112, qgen::Product, QGEN_REGISTERS(112)) {
+QGEN_KERNEL(qgen_Q1_0_mmvq_tokens8_strips2_lane1_staged_regs224, qgen::Product, QGEN_REGISTERS(224)) {
     using namespace qgen;
     using format_Q1_0::Decoder;
-    static_assert(LaneRing<Decoder, 1, 1>::BYTES == 576);
-    static_assert(TokenColumns<Decoder, 8, 1>::SHARED_BYTES_A_BLOCK == 0);
-    mmvq<Decoder, TokenColumns<Decoder, 8, 1>, LaneRing<Decoder, 1, 1>>(arguments);
+    static_assert(LaneRing<Decoder, 2, 1>::BYTES == 1280);
+    static_assert(TokenColumns<Decoder, 8, 2, false>::SHARED_BYTES_A_BLOCK == 0);
+    static_assert(TokenColumns<Decoder, 8, 2, true>::SHARED_BYTES_A_WARP == 5632);
+    mmvq<Decoder, TokenColumns<Decoder, 8, 2, true>, LaneRing<Decoder, 2, 1>>(arguments);
 }
 
-QGEN_KERNEL(qgen_Q1_0_mmvq_tokens16_strips2_lane1_regs255, qgen::Product, QGEN_REGISTERS(255)) {
+QGEN_KERNEL(qgen_Q1_0_mmvq_tokens16_strips2_lane1_staged_regs255, qgen::Product, QGEN_REGISTERS(255)) {
     using namespace qgen;
     using format_Q1_0::Decoder;
-    static_assert(LaneRing<Decoder, 2, 1>::BYTES == 1152);
-    static_assert(TokenColumns<Decoder, 16, 2>::SHARED_BYTES_A_BLOCK == 0);
-    mmvq<Decoder, TokenColumns<Decoder, 16, 2>, LaneRing<Decoder, 2, 1>>(arguments);
+    static_assert(LaneRing<Decoder, 2, 1>::BYTES == 1280);
+    static_assert(TokenColumns<Decoder, 16, 2, false>::SHARED_BYTES_A_BLOCK == 0);
+    static_assert(TokenColumns<Decoder, 16, 2, true>::SHARED_BYTES_A_WARP == 11264);
+    mmvq<Decoder, TokenColumns<Decoder, 16, 2, true>, LaneRing<Decoder, 2, 1>>(arguments);
 }
 
 QGEN_KERNEL(qgen_Q1_0_mmq_hopper_tokens32_warps4_teams2_columns256_regs96, qgen::Product, QGEN_REGISTERS(96)) {

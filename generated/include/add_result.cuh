@@ -18,22 +18,22 @@ QGEN_DEVICE void add_result(const Product &p) {
         store_result(p, blockIdx.x, row, float4{v[0], v[1], v[2], v[3]} * p.factor, low);
         store_result(p, blockIdx.x, row + 4, float4{v[4], v[5], v[6], v[7]} * p.factor, high);
     };
-    const uint8_t *input = p.x + blockIdx.x * p.x_stride;
     let_next_kernel_start();
     prefetch_gains(p);
-    wait_for_inputs();
+    TokenShare share;
+    share.aim(p, p.x + blockIdx.x * p.x_stride);
+    wait_when_ready();
 
     if (!p.norm) {
-        QGEN_ROLLED for (int panel = warp_index(); panel < p.panels(); panel += warp_count()) {
-            EightValues raw;
+        QGEN_ROLLED for (int i = 0; share.has(i); i++) {
             float v[8];
-            raw.load(p, input, TILE_COLUMNS * panel + 8 * lane_index()), raw.convert(p.type, v);
-            add(panel, v);
+            share.load(p, i).convert(p.type, v);
+            add(share.panel(i), v);
         }
         return;
     }
     NormedToken<2> token;
-    token.load(p, input);
+    token.load(p, share);
     QGEN_ROLLED for (int row = 8 * threadIdx.x; p.residual && row < p.rows; row += 8 * blockDim.x)
         prefetch_rows(p, p.residual, p.residual_type, index_in(p, 0, blockIdx.x, row));
     token.measure(p, squares);

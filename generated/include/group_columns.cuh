@@ -17,7 +17,6 @@ template <class F> struct alignas(16) Int8Panel {
         const int owner = S::owner_of(quad_index(), S::own_part()), slot = S::slot_of(quad_index());
         const float sum = F::HAS_OFFSET ? group_sum<F::GROUP>(q) : 0;
         levels[lane_index()] = q.levels;
-        if (place_in_quad() % (F::GROUP / 8)) return;
         slots[0][owner][slot] = q.scale;
         if constexpr (F::HAS_OFFSET) slots[1][owner][slot] = sum;
     }
@@ -26,11 +25,20 @@ template <class F> struct alignas(16) Int8Panel {
 template <class F, int TOKENS_, int STRIPS_> class GroupColumns : public OwnTokens<F, Int8Panel<F>, TOKENS_, STRIPS_> {
     using S = Slots<F::GROUP>;
     using Panel = Int8Panel<F>;
+    using Own = OwnTokens<F, Panel, TOKENS_, STRIPS_>;
     static constexpr int CHAIN_LENGTH = 8 / S::PARTS;  // the 32-groups whose scales fill 8 columns
 
   public:
     static constexpr int TOKENS = TOKENS_, STRIPS = STRIPS_, COLUMN_TILES = 1;
-    using OwnTokens<F, Panel, TOKENS, STRIPS>::OwnTokens;
+    using Own::Own;
+
+    // Column 2t + i of a chain collects slot i of lane t's pair of slots; the other columns get zeros.
+    // With two parts, column g serves group g % 4 of each chain.
+    QGEN_DEVICE void aim(const Product &p, Range panels, int step) {
+        Own::aim(p, panels, step);
+        QGEN_UNROLL for (int group = 0; group < CHAIN_LENGTH; group++)
+            serves[group] = worked_out(uint32_t(quad_index() == 2 * S::owner_of(group, S::own_part()) + group % 2));
+    }
 
     QGEN_DEVICE void clear() { results = {}; }
 
@@ -39,13 +47,11 @@ template <class F, int TOKENS_, int STRIPS_> class GroupColumns : public OwnToke
         int4 dots[STRIPS][TOKENS][S::PARTS];
         uint2 levels[TOKENS], columns[TOKENS];
         QGEN_UNROLL for (int group = 0; group < 8; group++) {
-            // Column 2t + i of a chain collects slot i of lane t's pair of slots; the other columns get zeros.
-            // With two parts, column g serves group g % 4 of each chain.
-            const int chain = group / CHAIN_LENGTH, column = 2 * S::owner_of(group, S::own_part()) + group % 2;
+            const int chain = group / CHAIN_LENGTH;
             QGEN_UNROLL for (int token = 0; token < TOKENS; token++) {
                 if (group % CHAIN_LENGTH == 0)
                     levels[token] = tokens[token].levels[4 * group + lane_index() % (4 * CHAIN_LENGTH)];
-                columns[token] = only_if(quad_index() == column, levels[token]);
+                columns[token] = only_if(serves[group % CHAIN_LENGTH], levels[token]);
             }
             QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
                 const uint2 row0 = F::levels(w[strip], group, 0, table), row8 = F::levels(w[strip], group, 1, table);
@@ -92,6 +98,7 @@ template <class F, int TOKENS_, int STRIPS_> class GroupColumns : public OwnToke
         }
     }
 
+    uint32_t serves[CHAIN_LENGTH];  // whether this lane's column does so for a group of a chain
     struct {
         float sums[STRIPS][TOKENS][2];
         float4 offsets[STRIPS];

@@ -10,12 +10,13 @@ namespace qgen {
 
 // To the warp's own results, which are its expert's first split.
 QGEN_DEVICE void add_bias(const Product &p, const MmvqWork &work, int expert, float factor, float *results) {
-    float *of_split = results + work.split * work.block_strips.size() * TILE_ROWS;
     const int end = smaller(TILE_ROWS * work.strips.end, p.rows);
     sync_warp();
-    QGEN_ROLLED for (int row = TILE_ROWS * work.strips.begin + lane_index(); row < end; row += 32)
-        of_split[row - TILE_ROWS * work.block_strips.begin] +=
+    QGEN_ROLLED for (int row = TILE_ROWS * work.strips.begin + lane_index(); row < end; row += 32) {
+        const int strip = row / TILE_ROWS - work.block_strips.begin;
+        results[(strip * p.splits + work.split) * TILE_ROWS + row % TILE_ROWS] +=
             factor * load_one(p.type_of(p.bias_type), p.bias, index_in(p, 0, expert, row));
+    }
 }
 
 template <class F, class Columns, class Ring> QGEN_DEVICE void mixed_mmvq(const Product &p) {
@@ -25,9 +26,9 @@ template <class F, class Columns, class Ring> QGEN_DEVICE void mixed_mmvq(const 
     const int token = p.shares.quotient(blockIdx.x), slot = p.expert_splits.quotient(work.split);
     const int pair = token * p.top_k + slot, input_bytes = p.panels() * Columns::SHARED_BYTES_A_BLOCK;
     const Range panels = Range{0, p.panels()}.part(p.expert_splits.remainder(work.split), p.expert_splits);
-    uint8_t *rings = shared_memory() + F::SHARED_TABLE_BYTES, *quantized = rings + warp_count() * Ring::BYTES;
+    uint8_t *rings = shared_memory() + F::SHARED_TABLE_BYTES, *quantized = rings + mmvq_warps(p) * Ring::BYTES;
     float *results = reinterpret_cast<float *>(quantized + p.top_k * input_bytes);
-    const uint32_t *table = TableCopy<F>().finish(shared_memory());
+    const uint32_t *table = TableCopy<F>(32 * mmvq_warps(p)).finish(shared_memory());
 
     // An id that names no expert reads the first, with no panels and a factor of 0 or NaN.
     if (!p.ids_are_settled) wait_for_inputs();
@@ -35,14 +36,15 @@ template <class F, class Columns, class Ring> QGEN_DEVICE void mixed_mmvq(const 
     const bool exists = shuffle(int(names_expert(p, id)), 0);
     const int expert = shuffle(exists ? int(id) : 0, 0);
     Columns columns(p, TokenTile(pair, 1, expert), quantized + slot * input_bytes);
-    Ring ring(rings + warp_index() * Ring::BYTES, p, expert, exists ? work.strips : Range{}, panels);
+    Ring ring(rings + work.warp * Ring::BYTES, p, expert, exists ? work.strips : Range{}, panels);
     ring.fill_up();
     prefetch_row_gains<F>(p, expert, work.strips);
     if (p.bias) prefetch_rows(p, p.bias, p.bias_type, index_in(p, 0, expert, TILE_ROWS * work.block_strips.begin));
-    wait_for_inputs();
+    columns.aim(p, {panels.begin + work.team, panels.end}, p.teams);
+    wait_when_ready();
 
     const float factor = exists ? load_one(p.type_of(p.mix_type), p.mix, pair) : unrouted_value(id);
-    columns.round_panels(p, {panels.begin + work.team, panels.end}, p.teams, [] {});
+    columns.round_plain(p, p.expert_splits.quotient(p.panels() + p.expert_splits - 1), [] {});
     sync_threads();
     const TokenTile tile(token, 1, expert);
     prefetch_addends<1>(p, tile, work.block_strips);

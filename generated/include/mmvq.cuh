@@ -5,8 +5,8 @@
 // split, and the thread block's teams share out its strips. Splits are added in order, so no other choice can change a
 // result's bits.
 //
-// Shared memory: the table, each warp's ring, any quantized tokens, then the splits' results as
-// [split][strip][token][16 rows].
+// Shared memory: the table, each warp's ring, any quantized or staged tokens, then the splits' results as
+// [strip][split][token][16 rows].
 #pragma once
 #include "epilogue.cuh"
 #include "folded_columns.cuh"
@@ -30,15 +30,20 @@ QGEN_DEVICE void store_split(const Columns &columns, int strip, float2 row_facto
     }
 }
 
+// A thread block's. Unlike warp_count() it can be a fact, and the compiler then drops loops and bounds.
+QGEN_DEVICE int mmvq_warps(const Product &p) { return p.splits * p.teams; }
+
 // What a warp and its thread block multiply. Strips count those of the gate too.
 struct MmvqWork {
-    int share, split, team;
+    int warp, share, split, team;
     Range block_strips, strips;
 
     QGEN_DEVICE MmvqWork(const Product &p, uint32_t place)
-        : share(p.shares.remainder(place)),
-          split(p.splits.remainder(warp_index())),
-          team(p.splits.quotient(warp_index())) {
+        : warp(warp_index()),
+          share(p.shares.remainder(place)),
+          split(p.splits.remainder(warp)),
+          team(p.splits.quotient(warp)) {
+        assume(uint32_t(warp) < mmvq_warps(p)), assume(threadIdx.x < 32 * mmvq_warps(p));
         const Range own = Range{0, p.strips()}.part(share, p.shares);
         block_strips = {own.begin << p.gated(), own.end << p.gated()};
         strips = block_strips.part(team, p.teams);
@@ -62,25 +67,34 @@ QGEN_DEVICE void multiply_strips(const Product &p, const MmvqWork &work, Range p
         QGEN_ROLLED for (int panel = panels.begin; panel < panels.end; panel++) {
             typename F::Tile tiles[STRIPS];
             ring.take(tiles);
-            columns.multiply(tiles, table, panel, panel + 1 < panels.end ? panel + 1 : panels.begin);
+            const int next = panel + 1 < panels.end ? panel + 1 : panels.begin;
+            if constexpr (Columns::SHARED_BYTES_A_WARP > 0) {
+                columns.tokens.advance(next, panel + 1 < panels.end || first + STRIPS < strips.end);
+                columns.start(panel);  // so the compiler drops all that multiply() reads of the next panel
+            }
+            columns.multiply(tiles, table, panel, next);
         }
-        float *to = results + (work.split * work.block_strips.size() + first - work.block_strips.begin) * STRIP_RESULTS;
+        float *to = results + ((first - work.block_strips.begin) * p.splits + work.split) * STRIP_RESULTS;
         QGEN_UNROLL for (int i = 0; i < STRIPS; i++)
-            store_split<F>(columns, i, {factors[i].x * factor, factors[i].y * factor}, to + i * STRIP_RESULTS,
-                           first + i < strips.end);
+            store_split<F>(columns, i, {factors[i].x * factor, factors[i].y * factor},
+                           to + i * p.splits * STRIP_RESULTS, first + i < strips.end);
     }
 }
 
 // Calls `visit` for each four rows of a token that this thread finishes, with the token's place in the tile, the first
-// row, and the place of their sums among one split's results.
+// row, and the place of their first split's sums among the results.
 template <int TOKENS, class Visit>
 QGEN_DEVICE void each_own_result(const Product &p, const TokenTile &tile, Range strips, Visit visit) {
     constexpr int QUARTERS = TOKENS * 4;  // of one strip's results
-    QGEN_ROLLED for (uint32_t i = threadIdx.x; i < strips.size() * QUARTERS >> p.gated(); i += blockDim.x) {
+    const int most = p.shares.quotient(p.strips() + p.shares - 1) * QUARTERS;  // of any thread block: often a constant
+    int done = 0;
+    QGEN_ROLLED do {
+        const uint32_t i = done + threadIdx.x;
         const int strip = i / QUARTERS, n = i / 4 % TOKENS;
         const int row = TILE_ROWS * ((strips.begin >> p.gated()) + strip) + i % 4 * 4;
-        if (n < tile.count && row < p.rows) visit(n, row, (strip << p.gated()) * QUARTERS + i % QUARTERS);
-    }
+        if (strip < strips.size() >> p.gated() && n < tile.count && row < p.rows)
+            visit(n, row, (strip << p.gated()) * p.splits * QUARTERS + i % QUARTERS);
+    } while ((done += 32 * mmvq_warps(p)) < most);
 }
 
 // The end of the kernel would otherwise wait for the biases and the residual.
@@ -98,12 +112,14 @@ template <int TOKENS> QGEN_DEVICE void prefetch_addends(const Product &p, const 
 // Adds up the splits' results for some four rows, in order. It is what `finish` takes as `sum_of`.
 template <int TOKENS> struct SplitSums {
     const float4 *first;
-    int splits, strips;
+    int splits;
 
     QGEN_DEVICE float4 operator()(int matrix) const {
         float4 sum = {};
-        QGEN_IN_FOURS for (int split = 0; split < splits; split++)
-            sum = sum + first[(split * strips + matrix) * TOKENS * 4];
+        constexpr int AT_ONCE = HAS_FACTS ? 16 : 4;
+        QGEN_ROLLED for (int done = 0; done < splits; done += AT_ONCE)
+            QGEN_UNROLL for (int split = done; split < done + AT_ONCE; split++)
+                if (split < splits) sum = sum + first[(matrix * splits + split) * TOKENS * 4];
         return sum;
     }
 };
@@ -114,7 +130,7 @@ QGEN_DEVICE void add_own_splits(const Product &p, const TokenTile &tile, const f
     let_next_kernel_start();
     sync_threads();
     each_own_result<TOKENS>(p, tile, strips, [&](int n, int row, int at) {
-        end(n, row, SplitSums<TOKENS>{reinterpret_cast<const float4 *>(results) + at, p.splits, strips.size()});
+        end(n, row, SplitSums<TOKENS>{reinterpret_cast<const float4 *>(results) + at, p.splits});
     });
 }
 
@@ -137,34 +153,39 @@ template <class F> QGEN_DEVICE void prefetch_row_gains(const Product &p, int exp
 // `place` is this thread block's among those of the product.
 template <class F, class Columns, class Ring> QGEN_DEVICE void mmvq(const Product &p, uint32_t place = blockIdx.x) {
     constexpr int TOKENS = Columns::TOKENS;
-    constexpr bool ROUNDS_TOKENS = Columns::SHARED_BYTES_A_BLOCK > 0;
+    constexpr bool ROUNDS_TOKENS = Columns::SHARED_BYTES_A_BLOCK > 0, STAGES_TOKENS = Columns::SHARED_BYTES_A_WARP > 0;
+    static_assert(!STAGES_TOKENS || Ring::WAITS_FOR_ALL_COPIES);
     if (!p.late && !p.ids) let_next_kernel_start();
-    const TableCopy<F> table_copy;
     const MmvqWork work(p, place);
+    const TableCopy<F> table_copy(32 * mmvq_warps(p));
     const Range panels = Range{0, p.panels()}.part(work.split, p.splits);
-    uint8_t *rings = shared_memory() + F::SHARED_TABLE_BYTES, *quantized = rings + warp_count() * Ring::BYTES;
-    float *results = reinterpret_cast<float *>(quantized + p.panels() * Columns::SHARED_BYTES_A_BLOCK);
+    uint8_t *rings = shared_memory() + F::SHARED_TABLE_BYTES, *tokens = rings + mmvq_warps(p) * Ring::BYTES;
+    const int token_bytes = p.panels() * Columns::SHARED_BYTES_A_BLOCK + mmvq_warps(p) * Columns::SHARED_BYTES_A_WARP;
+    float *results = reinterpret_cast<float *>(tokens + token_bytes);
 
     if (TOKENS == 1 && p.ids && !p.norm) prefetch_unsorted(p, p.shares.quotient(place), work.share == 0);
     const TokenTile tile(p, p.shares.quotient(place));
     if (tile.count == 0) {
-        if (!p.routes_at && work.share == 0 && warp_index() == 0) store_unrouted(p, tile.first, id_of(p, tile.first));
+        if (!p.routes_at && work.share == 0 && work.warp == 0) store_unrouted(p, tile.first, id_of(p, tile.first));
         return;
     }
     if (!p.late && p.ids) let_next_kernel_start();  // the next kernel can rely on the ids from its start
-    Columns columns(p, tile, quantized);
-    Ring ring(rings + warp_index() * Ring::BYTES, p, tile.expert, work.strips, panels);
+    Columns columns(p, tile, tokens + work.warp * Columns::SHARED_BYTES_A_WARP);
+    Ring ring(rings + work.warp * Ring::BYTES, p, tile.expert, work.strips, panels);
     // Tokens that are rounded here would queue behind a full ring, and then leave the memory idle. So the ring is
-    // filled up when they have come.
+    // filled up after they have been asked for.
     const bool holds_back = ROUNDS_TOKENS && !p.ids;
     if (!holds_back) ring.fill_up();
     prefetch_row_gains<F>(p, tile.expert, work.strips);
     const uint32_t *table = table_copy.finish(shared_memory());
+    if constexpr (ROUNDS_TOKENS) columns.aim(p, {work.warp, p.panels()}, mmvq_warps(p));
     if (F::SHARED_TABLE_BYTES) sync_threads();
-    wait_for_inputs();
+    wait_when_ready();
 
     if constexpr (ROUNDS_TOKENS)
         columns.round(p, [&] { holds_back ? ring.fill_up() : void(); });
+    else if constexpr (STAGES_TOKENS)
+        columns.tokens.advance(panels.begin, work.strips.size() > 0);
     else
         columns.start(panels.begin);
     prefetch_addends<TOKENS>(p, tile, work.block_strips);

@@ -13,6 +13,7 @@ template <class F, class Panel, int TOKENS, int STRIPS> class OwnTokens {
 
   public:
     static constexpr int SHARED_BYTES_A_BLOCK = TOKENS * sizeof(Panel);  // for each panel of a token's columns
+    static constexpr int SHARED_BYTES_A_WARP = 0;
 
     QGEN_DEVICE OwnTokens(const Product &p, const TokenTile &tile, uint8_t *shared)
         : x(reinterpret_cast<Panel *>(shared)) {
@@ -23,31 +24,36 @@ template <class F, class Panel, int TOKENS, int STRIPS> class OwnTokens {
         prefetch_gains(p);
     }
 
-    // Calls `then` once, as soon as this warp's first values are there.
+    // The warp will round every `step`th of these panels. This comes before wait_for_inputs().
+    QGEN_DEVICE void aim(const Product &p, Range panels, int step) {
+        QGEN_UNROLL for (int token = 0; token < TOKENS; token++) shares[token].aim(p, inputs[token], panels, step);
+        rounding = R::worked_out();
+    }
+
+    // Calls `then` once, after it has asked for this warp's first values.
     template <class Then> QGEN_DEVICE void round(const Product &p, Then then) {
         if (p.norm)
             round_normed(p, then);
         else
-            round_panels(p, {warp_index(), p.panels()}, warp_count(), then);
+            round_plain(p, p.panels(), then);
         sync_threads();
     }
 
-    // Takes every `step`th of the panels. Many loads are in flight at once, so that their latency is paid once.
-    template <class Then> QGEN_DEVICE void round_panels(const Product &p, Range panels, int step, Then then) {
+    // For a range of at most so many panels. Many loads are in flight at once, so that their latency is paid once.
+    template <class Then> QGEN_DEVICE void round_plain(const Product &p, int most, Then then) {
         constexpr int IN_FLIGHT = (4 * STRIPS + TOKENS - 1) / TOKENS;
-        QGEN_ROLLED for (int first = panels.begin; first < panels.end; first += IN_FLIGHT * step) {
+        QGEN_ROLLED for (int first = 0; shares[0].panel(first) - shares[0].panel(0) < most; first += IN_FLIGHT) {
             EightValues raw[IN_FLIGHT][TOKENS];
             QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++)
                 QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
-                    raw[i][token].load(p, inputs[token], TILE_COLUMNS * (first + i * step) + 8 * lane_index());
-            QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-                if (first + i * step >= panels.end) break;
-                QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
-                    x[(first + i * step) * TOKENS + token].store(R::rounded(p.type, raw[i][token]));
-                if (i == 0 && first == panels.begin) then();
-            }
+                    raw[i][token] = shares[token].load(p, first + i);
+            sync_warp();  // the assembler would otherwise put the later loads off
+            if (first == 0) then();
+            QGEN_UNROLL for (int i = 0; i < IN_FLIGHT; i++)
+                if (shares[0].has(first + i))
+                    QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
+                        x[shares[0].panel(first + i) * TOKENS + token].store(rounding.rounded(p.type, raw[i][token]));
         }
-        if (panels.size() <= 0) then();
     }
 
   protected:
@@ -58,17 +64,20 @@ template <class F, class Panel, int TOKENS, int STRIPS> class OwnTokens {
         const auto squares_of = [&](int token) {
             return [=](int panel) -> float & { return x[panel * TOKENS + token].squares; };
         };
-        NormedToken<1> tokens[TOKENS];
-        QGEN_UNROLL for (int token = 0; token < TOKENS; token++) tokens[token].load(p, inputs[token]);
+        NormedToken<2 / TOKENS> tokens[TOKENS];
+        QGEN_UNROLL for (int token = 0; token < TOKENS; token++) tokens[token].load(p, shares[token]);
         QGEN_UNROLL for (int token = 0; token < TOKENS; token++) tokens[token].measure(p, squares_of(token));
         then();
         sync_threads();
         QGEN_UNROLL for (int token = 0; token < TOKENS; token++)
-            tokens[token].apply(p, squares_of(token),
-                                [&](int panel, float (&v)[8]) { x[panel * TOKENS + token].store(R::rounded(v)); });
+            tokens[token].apply(p, squares_of(token), [&](int panel, float (&v)[8]) {
+                x[panel * TOKENS + token].store(rounding.rounded(v));
+            });
     }
 
     const uint8_t *inputs[TOKENS];
+    TokenShare shares[TOKENS];
+    R rounding;
     Panel *x;  // [panel][token]
 };
 

@@ -50,6 +50,7 @@ QGEN_DEVICE uint32_t high_half(uint32_t word) {  // word >> 16, on the multiplie
 }
 // Adds a zero that the compiler cannot see through. It would otherwise load the constant again before each prmt.
 QGEN_DEVICE uint32_t kept_in_register(uint32_t constant) { return constant + threadIdx.y; }
+QGEN_DEVICE void assume(bool is_true) { __builtin_assume(is_true); }
 QGEN_DEVICE int signed_bytesum(uint32_t word, int sum) {
     asm("dp4a.s32.s32 %0, %1, 0x01010101, %2;" : "=r"(sum) : "r"(word), "r"(sum));
     return sum;
@@ -211,6 +212,13 @@ QGEN_DEVICE void wait_for_inputs() { asm volatile("griddepcontrol.wait;" ::: "me
 QGEN_DEVICE void let_next_kernel_start() {}
 QGEN_DEVICE void wait_for_inputs() {}
 #endif
+
+// The wait of a kernel that has values from worked_out(). The assembler moves a shuffle past anything but a branch,
+// so here is one that is never taken.
+QGEN_DEVICE void wait_when_ready() {
+    asm volatile("{ .reg .pred never; .reg .b32 n; mov.u32 n, %ntid.y; setp.ne.u32 never, n, 1; @never exit; }");
+    wait_for_inputs();
+}
 
 // ---- Global memory. These loads are volatile so that the compiler cannot hoist them above wait_for_inputs().
 

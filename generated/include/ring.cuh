@@ -8,6 +8,9 @@
 
 namespace qgen {
 
+// From one tile of a ring to the next.
+template <class F> constexpr int TILE_PITCH = (F::TILE_BYTES + LINE_BYTES - 1) / LINE_BYTES * LINE_BYTES;
+
 // Where the tiles of each step lie. The warp visits its strips in batches, each from its first panel to its last.
 template <class F, int STRIPS> class TileWalk {
   public:
@@ -50,7 +53,8 @@ template <class F, int STRIPS, int DEPTH> class LaneRing {
     static constexpr int AT_ONCE = DEPTH > 1 ? DEPTH - 1 : 1;  // the slots that do not wait for fill_up()
 
   public:
-    static constexpr int STEP_BYTES = STRIPS * F::TILE_BYTES, BYTES = DEPTH * STEP_BYTES;
+    static constexpr int STEP_BYTES = STRIPS * TILE_PITCH<F>, BYTES = DEPTH * STEP_BYTES;
+    static constexpr bool WAITS_FOR_ALL_COPIES = DEPTH == 1;  // of start_copy16(), in take()
 
     QGEN_DEVICE LaneRing(uint8_t *memory, const Product &p, int expert, Range strips, Range panels)
         : memory(memory), walk(p, expert, strips, panels, 16 * lane_index()) {
@@ -65,7 +69,7 @@ template <class F, int STRIPS, int DEPTH> class LaneRing {
         walk.turn();
         wait_for_copies<DEPTH - 1>();
         sync_warp();
-        QGEN_UNROLL for (int i = 0; i < STRIPS; i++) F::load(tiles[i], memory + slot + i * F::TILE_BYTES, lane_index());
+        QGEN_UNROLL for (int i = 0; i < STRIPS; i++) F::load(tiles[i], memory + slot + i * TILE_PITCH<F>, lane_index());
         sync_warp();
         request(slot);
         slot = slot + STEP_BYTES == BYTES ? 0 : slot + STEP_BYTES;
@@ -78,7 +82,7 @@ template <class F, int STRIPS, int DEPTH> class LaneRing {
                 QGEN_UNROLL for (int at = 0; at < F::TILE_BYTES; at += 512) {
                     const bool inside = at + 512 <= F::TILE_BYTES || at + 16 * lane_index() < F::TILE_BYTES;
                     if (i < count && inside)
-                        start_copy16(memory + to + i * F::TILE_BYTES + at + 16 * lane_index(), from[i] + at);
+                        start_copy16(memory + to + i * TILE_PITCH<F> + at + 16 * lane_index(), from[i] + at);
                 }
         });
         commit_copies();
@@ -93,7 +97,8 @@ template <class F, int STRIPS, int DEPTH> class LaneRing {
 // step after it was read: by then its values have been used, and no fence is needed.
 template <class F, int STRIPS, int DEPTH> class BulkRing {
   public:
-    static constexpr int STEP_BYTES = STRIPS * F::TILE_BYTES, BYTES = DEPTH * (STEP_BYTES + 16);
+    static constexpr int STEP_BYTES = STRIPS * TILE_PITCH<F>, BYTES = DEPTH * STEP_BYTES + LINE_BYTES;
+    static constexpr bool WAITS_FOR_ALL_COPIES = false;
 
     QGEN_DEVICE BulkRing(uint8_t *memory, const Product &p, int expert, Range strips, Range panels)
         : memory(memory),
@@ -112,7 +117,7 @@ template <class F, int STRIPS, int DEPTH> class BulkRing {
         if (++slot == DEPTH) slot = 0, parity ^= 1;
         wait_for_barrier(full + slot, parity);
         QGEN_UNROLL for (int i = 0; i < STRIPS; i++)
-            F::load(tiles[i], memory + slot * STEP_BYTES + i * F::TILE_BYTES, lane_index());
+            F::load(tiles[i], memory + slot * STEP_BYTES + i * TILE_PITCH<F>, lane_index());
     }
 
   private:
@@ -123,7 +128,7 @@ template <class F, int STRIPS, int DEPTH> class BulkRing {
             expect_bytes(full + to, smaller(count, STRIPS) * F::TILE_BYTES);
             QGEN_UNROLL for (int i = 0; i < STRIPS; i++)
                 if (i < count)
-                    start_bulk_copy(memory + to * STEP_BYTES + i * F::TILE_BYTES, from[i], F::TILE_BYTES, full + to);
+                    start_bulk_copy(memory + to * STEP_BYTES + i * TILE_PITCH<F>, from[i], F::TILE_BYTES, full + to);
         });
     }
 

@@ -67,11 +67,13 @@ QGEN_DEVICE void store_two(Type type, uint8_t *values, int64_t index, float2 v) 
 struct alignas(16) EightValues {
     uint4 first, second;
 
-    QGEN_DEVICE void load(Type type, const uint8_t *values, int column, int columns) {
-        const uint8_t *from = values + column * type_bytes(type);
+    QGEN_DEVICE void load(Type type, const uint8_t *from, bool is_inside) {
         first = second = {};  // past the last column, zeros cancel whatever pads the tile
-        if (column < columns) first = load16(from);
-        if (column < columns && type == FLOAT32) second = load16(from + 16);
+        if (is_inside) first = load16(from);
+        if (is_inside && type == FLOAT32) second = load16(from + 16);
+    }
+    QGEN_DEVICE void load(Type type, const uint8_t *values, int column, int columns) {
+        load(type, values + column * type_bytes(type), column < columns);
     }
     QGEN_DEVICE void load(const Product &p, const uint8_t *token, int column) {
         load(p.type, token, column, p.columns);

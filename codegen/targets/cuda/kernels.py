@@ -14,6 +14,7 @@ FUSED_TOKENS = 2  # MMVQ can round so many tokens to int8 itself
 FOLDED_TOKENS = 4
 WGMMA_TOKENS = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 256)
 _FLOAT_BYTES = 4
+_LINE_BYTES = 128  # threads.cuh
 
 
 class Size(NamedTuple):
@@ -52,16 +53,22 @@ class Kernel:
 # ---- Sizes
 
 PREPARED_PANEL = Size("sizeof(PreparedPanel)", 2816)  # one panel of 8 tokens, rounded to int8
-PREPARED_HALVES = Size("sizeof(PreparedHalves)", 4128)  # and to f16
+PREPARED_HALVES = Size("sizeof(PreparedHalves)", 4224)  # and to f16
 STAGE_BARRIERS = Size("sizeof(StageBarriers)", 16)
 FETCHING_REGISTERS = Size("FETCHING_REGISTERS", 40)  # of the warps of Hopper's MMQ that do not multiply
 
 
 def ring(spec: Spec, *, strips: int, depth: int, bulk: bool = False) -> Size:
     """The shared memory in which one warp's next tiles wait."""
-    barrier_bytes = 16 if bulk else 0
-    step_bytes = strips * CUDA.lower(spec).tile.size + barrier_bytes
-    return Size(f"{_ring_type(strips, depth, bulk)}::BYTES", depth * step_bytes)
+    pitch, barrier_bytes = -(-CUDA.lower(spec).tile.size // _LINE_BYTES) * _LINE_BYTES, _LINE_BYTES if bulk else 0
+    return Size(f"{_ring_type(strips, depth, bulk)}::BYTES", depth * strips * pitch + barrier_bytes)
+
+
+def token_stages(spec: Spec, *, tokens: int, strips: int, staged: bool) -> Size:
+    """The shared memory through which prepared tokens reach one warp of MMVQ."""
+    panel = PREPARED_HALVES if spec.codebook.is_float else PREPARED_PANEL
+    size = 2 * -(-tokens // 8) * panel.bytes if staged else 0
+    return Size(f"{_columns_type(spec, tokens, strips, staged)}::SHARED_BYTES_A_WARP", size)
 
 
 def rounded_panel(spec: Spec, *, tokens: int, strips: int) -> Size:
@@ -105,12 +112,13 @@ def _ring_type(strips: int, depth: int, bulk: bool) -> str:
     return f"{'Bulk' if bulk else 'Lane'}Ring<Decoder, {strips}, {depth}>"
 
 
-def _columns_type(spec: Spec, tokens: int, strips: int) -> str:
-    if spec.codebook.is_float:
-        return f"{'Own' * (tokens <= FUSED_TOKENS)}HalfColumns<Decoder, {tokens}, {strips}>"
-    if tokens == FOLDED_TOKENS:
-        return f"FoldedColumns<Decoder, {strips}>"
-    return f"{'GroupColumns' if tokens <= FUSED_TOKENS else 'TokenColumns'}<Decoder, {tokens}, {strips}>"
+def _columns_type(spec: Spec, tokens: int, strips: int, staged: bool = False) -> str:
+    is_float, last = spec.codebook.is_float, f"{strips}, {str(staged).lower()}"
+    if tokens <= FUSED_TOKENS:
+        return f"{'OwnHalf' if is_float else 'Group'}Columns<Decoder, {tokens}, {strips}>"
+    if tokens == FOLDED_TOKENS and not is_float:
+        return f"FoldedColumns<Decoder, {last}>"
+    return f"{'Half' if is_float else 'Token'}Columns<Decoder, {tokens}, {last}>"
 
 
 # ---- Kernels for every format
@@ -169,18 +177,30 @@ def dequantize(spec: Spec) -> Kernel:
 
 
 def mmvq(
-    spec: Spec, *, tokens: int, strips: int, bulk: bool, depth: int, registers: int, mixes: bool = False
+    spec: Spec,
+    *,
+    tokens: int,
+    strips: int,
+    bulk: bool,
+    depth: int,
+    registers: int,
+    staged: bool = False,
+    mixes: bool = False,
 ) -> Kernel:
     """It rounds exactly 1 or 2 tokens itself, or takes up to 4, 8 or 16 that are prepared."""
     name = "mixed_mmvq" if mixes else "mmvq"
     return Kernel(
-        f"{name}_tokens{tokens}_strips{strips}_{'bulk' if bulk else 'lane'}{depth}_regs{registers}",
+        f"{name}_tokens{tokens}_strips{strips}_{'bulk' if bulk else 'lane'}{depth}{'_staged' * staged}_regs{registers}",
         f"{name}.cuh",
-        f"{name}<Decoder, {_columns_type(spec, tokens, strips)}, {_ring_type(strips, depth, bulk)}>",
+        f"{name}<Decoder, {_columns_type(spec, tokens, strips, staged)}, {_ring_type(strips, depth, bulk)}>",
         spec,
         threads=1024,
         registers=registers,
-        sizes=(ring(spec, strips=strips, depth=depth, bulk=bulk), rounded_panel(spec, tokens=tokens, strips=strips)),
+        sizes=(
+            ring(spec, strips=strips, depth=depth, bulk=bulk),
+            rounded_panel(spec, tokens=tokens, strips=strips),
+            token_stages(spec, tokens=tokens, strips=strips, staged=staged),
+        ),
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from qgen.codegen.arguments import OPERANDS
 from qgen.codegen.structs import Address, Fact
 from qgen.runtime.cuda.plan.launches import Launch
-from qgen.runtime.cuda.plan.resources import takes_panels
+from qgen.runtime.cuda.plan.resources import own_launch, takes_panels
 from qgen.runtime.launcher import members_given
 from qgen.runtime.problem import Plan, Problem
 
@@ -35,7 +35,7 @@ def with_facts(plan: Plan) -> Plan:
     own = [_facts(plan, segment) for segment in range(len(plan.members))]
     common = {name: value for name, value in own[0].items() if all(other[name] == value for other in own)}
     early = _OF_TOKENS | (_OF_ROUTING if problem.experts else set())
-    at = next(n for n, launch in enumerate(plan.launches) if launch.kernel.format or launch.kernel.parts)
+    at = plan.launches.index(own_launch(plan))
     launches = [_knowing(launch, {name: common[name] for name in early & set(common)}) for launch in plan.launches[:at]]
     launches += [_knowing(plan.launches[at], common)]
     launches += [_knowing(launch, own[launch.segment]) for launch in plan.launches[at + 1 :]]

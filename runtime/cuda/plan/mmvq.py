@@ -6,7 +6,6 @@ from math import ceil
 
 from qgen.codegen.lowering.tile import TILE_ROWS
 from qgen.codegen.targets.cuda import kernels
-from qgen.codegen.targets.cuda.target import CUDA
 from qgen.runtime.cuda.gpus import REGISTERS, TYPICAL, Gpu
 from qgen.runtime.cuda.plan.facts import with_facts
 from qgen.runtime.cuda.plan.launches import Launch
@@ -25,7 +24,7 @@ _NOMINAL_MULTIPROCESSORS = 132  # splits are chosen for so many on any GPU, so t
 def _best_splits(problem: Problem, strips: int) -> int:
     """The cut of the panels that lets a thread block finish so many strips soonest, and that fits every GPU."""
     room, panels = min(gpu.shared_bytes for gpu in TYPICAL.values()) - table_bytes(problem), problem.panels
-    tile_bytes = max(CUDA.lower(spec).tile.size for spec in formats_of(problem))
+    tile_bytes = largest(problem, partial(kernels.ring, strips=1, depth=1))
     least_warp_bytes = tile_bytes + 2 * 8 * _STRIP_SUM_BYTES  # a tile, and a gated strip's sums for 8 tokens
     most = min(panels, MMVQ_WARPS, max(1, room // least_warp_bytes))
     return min(range(1, most + 1), key=partial(_steps, panels, strips))
@@ -54,6 +53,7 @@ class Mmvq:
     registers: int
     depth: int  # of a warp's ring
     bulk: bool = False  # whether the copy engine fills it
+    staged: bool = False  # whether prepared tokens reach a warp through shared memory
     late: bool = False  # whether the next kernel must wait until this one has nearly ended
     resident: int = field(default=1, metadata={"key": "blocks"})  # thread blocks for each multiprocessor
 
@@ -73,7 +73,10 @@ class Mmvq:
 
         rounded = largest(problem, partial(kernels.rounded_panel, tokens=self.tokens, strips=self.strips))
         ring = largest(problem, partial(kernels.ring, strips=self.strips, depth=self.depth, bulk=self.bulk))
-        block_bytes, team_bytes = table_bytes(problem) + inputs * problem.panels * rounded, splits * ring
+        stages = largest(
+            problem, partial(kernels.token_stages, tokens=self.tokens, strips=self.strips, staged=self.staged)
+        )
+        block_bytes, team_bytes = table_bytes(problem) + inputs * problem.panels * rounded, splits * (ring + stages)
         sum_bytes = splits * self.tokens * _STRIP_SUM_BYTES << problem.gated  # a strip's
         fitting = (gpu.shared_bytes - block_bytes) // (team_bytes + self.strips * sum_bytes)
         wanted = max(1, min(MMVQ_WARPS // self.strips // splits, divide_up(own_strips, self.strips)))
@@ -83,11 +86,12 @@ class Mmvq:
 
         fixed = block_bytes + teams * team_bytes
         half = gpu.shared_bytes_for(resident=2)  # leaves room for a thread block of the next kernel
-        room = (half if fixed + teams * self.strips * sum_bytes <= half else gpu.shared_bytes) - fixed
+        shares_half = (is_fused or self.resident > 1) and fixed + teams * self.strips * sum_bytes <= half
+        room = (half if shares_half else gpu.shared_bytes) - fixed
         shares = _mmvq_shares(problem, wave, most_strips=room // sum_bytes)
         shared = fixed + sum_bytes * max(map(divide_up, (segment.strips for segment in problem.segments), shares))
         idle = idle_to_be_alone(gpu, shared) if self._must_be_alone(problem, 32 * splits * teams) else 0
-        settings = {name: getattr(self, name) for name in ("tokens", "strips", "bulk", "depth", "registers")}
+        settings = {name: getattr(self, name) for name in ("tokens", "strips", "bulk", "depth", "registers", "staged")}
         kernel = kernels.segmented([kernels.mmvq(spec, **settings, mixes=mixes) for spec in formats_of(problem)])
         launch = Launch(kernel, tiles * sum(shares), 32 * splits * teams, shared, idle)
         numbers = {"splits": splits, "expert_splits": splits // inputs, "teams": teams, "late": self.late}
@@ -109,6 +113,8 @@ class Mmvq:
 
     def _suits(self, gpu: Gpu, problem: Problem) -> bool:
         if self.bulk and not gpu.has_wgmma:
+            return False
+        if self.staged and (self.tokens <= kernels.FUSED_TOKENS or self.bulk or self.depth > 1):
             return False
         if problem.beside and self.registers == 64 and gpu.capability >= 120:  # NVRTC 12.8 and 12.9 crash on these
             return False

@@ -1,11 +1,12 @@
 """What the plans of all product kernels must work out: their shared memory, their registers and their numbers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from qgen.codegen.format import Format
 from qgen.codegen.targets.cuda.kernels import Size
 from qgen.codegen.targets.cuda.target import CUDA
 from qgen.runtime.cuda.gpus import REGISTERS, Gpu
+from qgen.runtime.cuda.plan.launches import Launch
 from qgen.runtime.problem import Plan, Problem, round_up
 
 
@@ -15,6 +16,12 @@ def formats_of(problem: Problem) -> list[Format]:
 
 def has_floats(problem: Problem) -> bool:
     return any(spec.codebook.is_float for spec in formats_of(problem))
+
+
+def own_launch(plan: Plan) -> Launch:
+    """The one that multiplies."""
+    launches: Sequence[Launch] = plan.launches
+    return next(launch for launch in launches if launch.kernel.format or launch.kernel.parts)
 
 
 def takes_panels(plan: Plan) -> bool:

@@ -1,6 +1,7 @@
 """Which variant runs a product: the one in a tuning table, or else one chosen from the GPU's properties."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 from math import ceil
 
@@ -11,6 +12,7 @@ from qgen.codegen.targets.cuda.target import CUDA
 from qgen.runtime.cuda.gpus import Gpu
 from qgen.runtime.cuda.plan.estimates import token_tiles
 from qgen.runtime.cuda.plan.mmvq import MMVQ_TOKENS, MMVQ_WARPS, MOST_WAVES, Mmvq, dense_splits, mmvq_steps
+from qgen.runtime.cuda.plan.resources import own_launch
 from qgen.runtime.cuda.plan.table import Variant, tuned_variants
 from qgen.runtime.cuda.plan.tilings import ranked_mmq
 from qgen.runtime.problem import Plan, Problem, divide_up
@@ -49,8 +51,6 @@ def _ranked(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
 def _mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
     tokens, is_short, decoder = problem.tokens, problem.panels <= _SHORT_ROW, CUDA.lower(problem.format)
     is_heavy, strips = decoder.tile.size >= _HEAVY_TILE, divide_up(problem.all_strips, gpu.multiprocessors)
-    # With dependent launch a deep ring only delays the tokens, which queue behind it. Without, it hides latency.
-    depths = (1,) if gpu.has_dependent_launch else (2, 1)
     # Float levels leave no room for a second thread block, and their tokens are cheap to round but large.
     if decoder.spec.codebook.is_float and tokens <= 2 and 2 * tokens * problem.columns <= gpu.shared_bytes // 3:
         is_long = tokens == 1 and mmvq_steps(problem, strips) >= _FEW_STEPS
@@ -62,24 +62,44 @@ def _mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
         yield Mmvq(tokens=tokens, strips=1, registers=64, depth=2, bulk=True)
     if tokens == 1 and problem.operands & {"norm", "residual"}:
         steps = mmvq_steps(problem, strips)
-        if (
-            steps < _FEW_STEPS and "residual" in problem.operands
-        ):  # the ring takes nearly all while the last kernel runs
+        # The ring takes nearly all while the last kernel runs. Of light tiles, two thread blocks may land together.
+        if steps < _FEW_STEPS and is_heavy and "residual" in problem.operands:
             yield Mmvq(tokens=1, strips=1, registers=64, depth=3, bulk=True)
         if steps > _MANY_STEPS and is_heavy and gpu.has_dependent_launch:
             yield Mmvq(tokens=1, strips=1, registers=128, depth=3)
     if tokens <= 1 + is_short:  # every thread block rounds every token, which pays only if there is little to round
-        if strips > 1 or dense_splits(problem) < problem.panels:  # for one tile a warp, a second slot only adds code
-            yield Mmvq(tokens=tokens, strips=1, registers=128, depth=2)
-        yield Mmvq(tokens=tokens, strips=1, registers=128, depth=1)
+        yield from (Mmvq(tokens=tokens, strips=1, registers=128, depth=depth) for depth in (2, 1))
+    yield from _prepared_mmvq(gpu, problem, strips)
+
+
+def _prepared_mmvq(gpu: Gpu, problem: Problem, strips: int) -> Iterator[Variant]:
+    """For thread blocks of so many strips."""
+    splits, tile = dense_splits(problem), 4 if problem.tokens <= 4 else 8 if problem.tokens <= 8 else 16
+    # Kernels that start early slow down a short one of many warps, and one of 16 tokens.
+    late, registers = splits > 8 if strips == 1 else tile == 16, (128, 255) if tile == 16 else (112, 224)
+    single = Mmvq(tokens=tile, strips=1, registers=registers[0], depth=1, late=late)
+    double = replace(single, strips=2, registers=registers[1], late=late or "residual" in problem.operands)
     # Two strips at once halve the reading of the tokens, if half as many warps still all have work.
-    teams, unused_warps = divmod(MMVQ_WARPS // 2, dense_splits(problem))
-    if tokens > 8 and not unused_warps and (strips % (2 * teams) == 0 or strips > 8):
-        yield from (Mmvq(tokens=16, strips=2, registers=255, depth=depth, late=True) for depth in depths)
-    if tokens > 8:
-        yield from (Mmvq(tokens=16, strips=1, registers=128, depth=depth, late=True) for depth in depths)
-    tile = 4 if tokens <= 4 else 8
-    yield from (Mmvq(tokens=tile, strips=1, registers=112, depth=depth, late=is_heavy) for depth in depths)
+    teams, unused_warps = divmod(MMVQ_WARPS // 2, splits)
+    pairs_up = not unused_warps and (strips % (2 * teams) == 0 or strips > 6)
+    if gpu.has_dependent_launch and (strips > 1 or splits < problem.panels):  # for one tile, staging is only a detour
+        yield from _staged(gpu, problem, [double, single] if pairs_up else [single])
+    # With dependent launch a deep ring only delays the tokens, which queue behind it. Without, it hides latency.
+    depths = (1,) if gpu.has_dependent_launch else (2, 1)
+    if tile == 16 and pairs_up:
+        yield from (replace(double, depth=depth) for depth in depths)
+    yield from (replace(single, depth=depth) for depth in depths)
+    if tile == 16:
+        yield from (replace(single, tokens=8, registers=112, depth=depth) for depth in depths)
+
+
+def _staged(gpu: Gpu, problem: Problem, variants: list[Mmvq]) -> Iterator[Mmvq]:
+    """Those whose stages take no room from warps. Only two strips gain enough to pay for more thread blocks."""
+    for direct in variants:
+        staged = replace(direct, staged=True)
+        before, after = (plan and own_launch(plan) for plan in (direct.plan(gpu, problem), staged.plan(gpu, problem)))
+        if before and after and after.threads == before.threads and (after.grid == before.grid or direct.strips == 2):
+            yield staged
 
 
 def _expert_mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:

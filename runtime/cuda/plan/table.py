@@ -23,7 +23,7 @@ _KERNELS: dict[str, type[Variant]] = {"mmvq": Mmvq, "mmq_int8": Int8Mmq, "mmq_f1
 _CHOICES: dict[type[Variant], dict[str, Any]] = {
     Mmvq: {
         **{"tokens": (1, 2, 4, 8, 16), "strips": (1, 2), "registers": range(64, 256), "depth": range(1, 7)},
-        **{"bulk": _FLAG, "late": _FLAG, "blocks": range(1, MOST_WAVES + 1)},
+        **{"bulk": _FLAG, "staged": _FLAG, "late": _FLAG, "blocks": range(1, MOST_WAVES + 1)},
     },
     Int8Mmq: _PORTABLE,
     F16Mmq: _PORTABLE,

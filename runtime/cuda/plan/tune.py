@@ -36,7 +36,7 @@ def mmvq_variants(gpu: Gpu, tokens: int) -> Iterator[Mmvq]:
     for strips, registers in [(1, 112), (2, 224)] if tile < 16 else [(1, 128), (2, 224), (2, 255)]:
         prepared = partial(Mmvq, tokens=tile, strips=strips, registers=registers)
         bulk = [prepared(depth=2, bulk=True)] if tile == 16 or strips == 1 else []
-        yield from _with_late([*(prepared(depth=depth) for depth in depths), *bulk])
+        yield from _with_late([prepared(depth=1, staged=True), *(prepared(depth=depth) for depth in depths), *bulk])
 
 
 def _expert_variants(problem: Problem) -> Iterator[Mmvq]:

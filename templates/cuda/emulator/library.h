@@ -18,6 +18,9 @@ uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector) {
     }
     return result;
 }
+void assume(bool is_true) {
+    if (!is_true) fault("a false assumption");
+}
 uint32_t dot_bytes(uint32_t a, uint32_t b, uint32_t sum) {
     for (int at = 0; at < 32; at += 8) sum += uint8_t(a >> at) * uint8_t(b >> at);
     return sum;

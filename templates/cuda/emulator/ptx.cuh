@@ -60,6 +60,7 @@ QGEN_FROM_LIBRARY uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector);
 QGEN_FROM_LIBRARY uint32_t dot_bytes(uint32_t a, uint32_t b, uint32_t sum);
 inline uint32_t high_half(uint32_t word) { return word >> 16; }
 inline uint32_t kept_in_register(uint32_t constant) { return constant; }
+QGEN_FROM_LIBRARY void assume(bool is_true);
 inline int signed_bytesum(uint32_t word, int sum) {
     return int(dot_bytes(word ^ 0x80808080, 0x01010101, sum - 4 * 128));
 }
@@ -114,6 +115,7 @@ inline float4 load_from_cluster(const float4 *shared, int rank) {
 inline uint8_t *shared_memory() { return emulator::shared; }
 inline void let_next_kernel_start() {}
 QGEN_FROM_LIBRARY void wait_for_inputs();
+inline void wait_when_ready() { wait_for_inputs(); }
 
 // ---- Global memory
 

@@ -13,6 +13,18 @@ QGEN_DEVICE int warp_index() {
 QGEN_DEVICE int warp_count() { return blockDim.x / 32; }
 QGEN_DEVICE int64_t thread_in_grid() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 
+// The compiler puts arithmetic off until its result is needed, which is often just after wait_for_inputs(), where it
+// delays everything. A shuffle that changes nothing makes it work the value out here. A whole warp must call this.
+QGEN_DEVICE uint32_t worked_out(uint32_t value) { return shuffle_xor(value, 0); }
+QGEN_DEVICE uint4 worked_out(uint4 v) { return {worked_out(v.x), worked_out(v.y), worked_out(v.z), worked_out(v.w)}; }
+template <class T> QGEN_DEVICE const T *worked_out(const T *pointer) {
+    const uint64_t address = reinterpret_cast<uint64_t>(pointer);
+    return reinterpret_cast<const T *>(uint64_t(worked_out(address >> 32)) << 32 | worked_out(address));
+}
+
+// A warp's start_copy16() is up to twice as slow unless its bytes in shared memory start at a multiple of this.
+constexpr int LINE_BYTES = 128;
+
 template <class T> QGEN_DEVICE T smaller(T a, T b) { return a < b ? a : b; }
 template <class T> QGEN_DEVICE T larger(T a, T b) { return a > b ? a : b; }
 QGEN_DEVICE int divide_up(int a, int b) { return (a + b - 1) / b; }

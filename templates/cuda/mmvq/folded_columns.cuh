@@ -3,25 +3,26 @@
 // TokenColumns, and adds the same terms in the same order.
 #pragma once
 #include "int8.cuh"
-#include "token_tiles.cuh"
+#include "prepared_tokens.cuh"
 
 namespace qgen {
 
-template <class F, int STRIPS_> class FoldedColumns {
+template <class F, int STRIPS_, bool STAGED = false> class FoldedColumns {
     using S = Slots<F::GROUP>;
     static constexpr int PIECES = 2 * S::PARTS;  // the pairs of groups that one side of the columns meets
 
   public:
     static constexpr int TOKENS = 4, STRIPS = STRIPS_, COLUMN_TILES = 1;
-    static constexpr int SHARED_BYTES_A_BLOCK = 0;
+    using Tokens = PreparedTokens<F, PreparedPanel, 1, STAGED>;
+    static constexpr int SHARED_BYTES_A_BLOCK = 0, SHARED_BYTES_A_WARP = Tokens::SHARED_BYTES;
+    Tokens tokens;
 
-    QGEN_DEVICE FoldedColumns(const Product &p, const TokenTile &tokens, uint8_t *)
-        : panels(p.in_scratch<const PreparedPanel>(0)),
-          lane(quad_index() % 4 < tokens.count ? lane_index() % 16 : place_in_quad()) {}
+    QGEN_DEVICE FoldedColumns(const Product &p, const TokenTile &tile, uint8_t *shared)
+        : tokens(p, tile, shared), lane(tokens.lane_for(0, lane_index() % 16)) {}
 
     QGEN_DEVICE void start(int panel) {
         QGEN_UNROLL for (int piece = 0; piece < PIECES; piece++) fetch_piece(panel, piece);
-        fetch_sums<F>(x_sums, panels[panel], lane);
+        fetch_sums<F, Tokens>(x_sums, tokens.panel_of(0, panel), lane);
     }
 
     QGEN_DEVICE void clear() { results = {}; }
@@ -32,7 +33,7 @@ template <class F, int STRIPS_> class FoldedColumns {
             values[strip].decode(w[strip]);
             if constexpr (F::HAS_OFFSET) add_offsets(results.offsets[strip], values[strip], x_sums);
         }
-        fetch_sums<F>(x_sums, panels[next_panel], lane);
+        fetch_sums<F, Tokens>(x_sums, tokens.panel_of(0, next_panel), lane);
         QGEN_UNROLL for (int group = 0; group < 2 * PIECES; group++) {
             const int piece = group / 2, slot = S::slot_of(group), owner = 2 * result_side() + piece % 2;
             QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++) {
@@ -60,7 +61,8 @@ template <class F, int STRIPS_> class FoldedColumns {
     QGEN_DEVICE int4 dots(const typename F::Tile &w, const uint32_t *table, int group) const {
         int4 c = magic_sums();
         QGEN_UNROLL for (int far = 0; far < 2 / S::PARTS; far++) {
-            const uint2 column = only_if(column_side() == far + S::own_part(), of_group(x_levels[group / 2], group));
+            const uint32_t serves = kept_in_register(column_side() == far + S::own_part());
+            const uint2 column = only_if(serves, of_group(x_levels[group / 2], group));
             c = mma_int8<F::SIGNED>(c, F::levels(w, group + 4 * far, 0, table), F::levels(w, group + 4 * far, 1, table),
                                     column);
         }
@@ -69,12 +71,12 @@ template <class F, int STRIPS_> class FoldedColumns {
 
     QGEN_DEVICE void fetch_piece(int panel, int piece) {
         constexpr int APART = S::PARTS == 1 ? 2 : 0;
-        x_levels[piece] = load16(panels[panel].levels[piece + APART * column_side()][lane]);
-        x_scales[piece] = as_floats(load16(panels[panel].scales[piece + APART * result_side()][place_in_quad() % 2]));
+        const PreparedPanel &from = tokens.panel_of(0, panel);
+        x_levels[piece] = Tokens::read16(from.levels[piece + APART * column_side()][lane]);
+        x_scales[piece] = as_floats(Tokens::read16(from.scales[piece + APART * result_side()][place_in_quad() % 2]));
     }
 
-    const PreparedPanel *panels;
-    int lane;  // whose activations this one reads: columns past the last token repeat the first
+    int lane;  // whose activations this one reads
     uint4 x_levels[PIECES];
     float4 x_scales[PIECES];
     float x_sums[S::COUNT];

@@ -5,6 +5,7 @@
 #pragma once
 #include "float_decode.cuh"
 #include "own_tokens.cuh"
+#include "prepared_tokens.cuh"
 
 namespace qgen {
 
@@ -101,15 +102,16 @@ struct OwnHalfColumns : OwnTokens<F, HalfPanel, TOKENS, STRIPS>, HalfSums<F, TOK
 };
 
 // For prepared tokens. Each piece of them is replaced by a later one as soon as it has been used.
-template <class F, int TOKENS, int STRIPS> class HalfColumns : public HalfSums<F, TOKENS, STRIPS, false> {
+template <class F, int TOKENS, int STRIPS, bool STAGED = false>
+class HalfColumns : public HalfSums<F, TOKENS, STRIPS, false> {
     static constexpr int TILES = (TOKENS + 7) / 8, AHEAD = 8 / TILES;  // the groups that wait in registers
 
   public:
-    static constexpr int SHARED_BYTES_A_BLOCK = 0;
+    using Tokens = PreparedTokens<F, PreparedHalves, TILES, STAGED>;
+    static constexpr int SHARED_BYTES_A_BLOCK = 0, SHARED_BYTES_A_WARP = Tokens::SHARED_BYTES;
+    Tokens tokens;
 
-    QGEN_DEVICE HalfColumns(const Product &p, const TokenTile &tokens, uint8_t *) {
-        QGEN_UNROLL for (int tile = 0; tile < TILES; tile++) x[tile].find(p, tokens, tile);
-    }
+    QGEN_DEVICE HalfColumns(const Product &p, const TokenTile &tile, uint8_t *shared) : tokens(p, tile, shared) {}
 
     QGEN_DEVICE void start(int panel) {
         QGEN_UNROLL for (int group = 0; group < AHEAD; group++)
@@ -119,7 +121,7 @@ template <class F, int TOKENS, int STRIPS> class HalfColumns : public HalfSums<F
     QGEN_DEVICE void multiply(const typename F::Tile (&w)[STRIPS], const uint32_t *table, int panel, int next_panel) {
         float2 scales[TILES];
         QGEN_UNROLL for (int tile = 0; tile < TILES; tile++) {
-            const uint2 bits = load8(x[tile].panels[panel].scales + 2 * place_in_quad());
+            const uint2 bits = Tokens::read8(tokens.panel_of(tile, panel).scales + 2 * place_in_quad());
             scales[tile] = {as_float(bits.x), as_float(bits.y)};
         }
         this->add_panel(w, table, scales, [&](int tile, int group) {
@@ -131,10 +133,10 @@ template <class F, int TOKENS, int STRIPS> class HalfColumns : public HalfSums<F
 
   private:
     QGEN_DEVICE void fetch(int tile, int panel, int group) {
-        held[tile][group % AHEAD] = load16(&x[tile].panels[panel].pairs[group][x[tile].lane]);
+        const int lane = tokens.lane_for(tile, lane_index());
+        held[tile][group % AHEAD] = Tokens::read16(&tokens.panel_of(tile, panel).pairs[group][lane]);
     }
 
-    ColumnTile<PreparedHalves> x[TILES];
     uint4 held[TILES][AHEAD];
 };
 

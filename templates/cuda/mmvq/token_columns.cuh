@@ -2,20 +2,20 @@
 // A sum is kept for each lane that owns scales, so that it adds the same terms in the same order as GroupColumns.
 #pragma once
 #include "int8.cuh"
-#include "token_tiles.cuh"
+#include "prepared_tokens.cuh"
 
 namespace qgen {
 
-template <class F, int TOKENS_, int STRIPS_> class TokenColumns {
+template <class F, int TOKENS_, int STRIPS_, bool STAGED = false> class TokenColumns {
     using S = Slots<F::GROUP>;
 
   public:
     static constexpr int TOKENS = TOKENS_, STRIPS = STRIPS_, COLUMN_TILES = TOKENS / 8;
-    static constexpr int SHARED_BYTES_A_BLOCK = 0;
+    using Tokens = PreparedTokens<F, PreparedPanel, COLUMN_TILES, STAGED>;
+    static constexpr int SHARED_BYTES_A_BLOCK = 0, SHARED_BYTES_A_WARP = Tokens::SHARED_BYTES;
+    Tokens tokens;
 
-    QGEN_DEVICE TokenColumns(const Product &p, const TokenTile &tokens, uint8_t *) {
-        QGEN_UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++) x[tile].find(p, tokens, tile);
-    }
+    QGEN_DEVICE TokenColumns(const Product &p, const TokenTile &tile, uint8_t *shared) : tokens(p, tile, shared) {}
 
     QGEN_DEVICE void start(int panel) {
         QGEN_UNROLL for (int pair = 0; pair < AHEAD; pair++) fetch_pair(panel, pair);
@@ -60,17 +60,17 @@ template <class F, int TOKENS_, int STRIPS_> class TokenColumns {
 
     QGEN_DEVICE void fetch_pair(int panel, int pair) {
         QGEN_UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++) {
-            const PreparedPanel &from = x[tile].panels[panel];
-            x[tile].levels[pair % AHEAD] = load16(from.levels[pair][x[tile].lane]);
-            x[tile].scales[pair % AHEAD] = as_floats(load16(from.scales[pair][place_in_quad()]));
+            const PreparedPanel &from = tokens.panel_of(tile, panel);
+            x[tile].levels[pair % AHEAD] = Tokens::read16(from.levels[pair][tokens.lane_for(tile, lane_index())]);
+            x[tile].scales[pair % AHEAD] = as_floats(Tokens::read16(from.scales[pair][place_in_quad()]));
         }
     }
     QGEN_DEVICE void fetch_all_sums(int panel) {
         QGEN_UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++)
-            fetch_sums<F>(x[tile].sums, x[tile].panels[panel], x[tile].lane);
+            fetch_sums<F, Tokens>(x[tile].sums, tokens.panel_of(tile, panel), tokens.lane_for(tile, lane_index()));
     }
 
-    struct : ColumnTile<PreparedPanel> {
+    struct {
         uint4 levels[AHEAD];
         float4 scales[AHEAD];
         float sums[S::COUNT];

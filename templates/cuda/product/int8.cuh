@@ -30,10 +30,9 @@ QGEN_DEVICE void add_terms(float4 &sum, int4 c, float2 x_scales, float2 scales) 
 QGEN_DEVICE uint2 of_group(uint4 v, int group) { return group % 2 ? uint2{v.z, v.w} : uint2{v.x, v.y}; }
 QGEN_DEVICE float2 of_group(float4 v, int group) { return group % 2 ? float2{v.z, v.w} : float2{v.x, v.y}; }
 
-// The levels, or zeros. A product spares the logic unit, which a selection would use.
-QGEN_DEVICE uint2 only_if(bool wanted, uint2 levels) {
-    return {levels.x * kept_in_register(wanted), levels.y * kept_in_register(wanted)};
-}
+// The levels if `wanted` is 1, and zeros if it is 0. A product spares the logic unit, which a selection would use, so
+// the compiler must not know that `wanted` is one of the two.
+QGEN_DEVICE uint2 only_if(uint32_t wanted, uint2 levels) { return {levels.x * wanted, levels.y * wanted}; }
 
 // Lanes t and t + 2 of a quad swap a word, so that each has one of the first 16 levels, and one of the last 16.
 QGEN_DEVICE uint2 by_parts(uint2 levels) {
@@ -95,15 +94,22 @@ template <int GROUP> QGEN_DEVICE float group_sum(const Quantized &q) {
 }
 
 // One panel of 8 tokens, in the order of the fragments. A pair is two 32-groups.
-struct PreparedPanel {
+struct alignas(16) PreparedPanel {
     uint2 levels[4][32][2];    // [pair][4 * token + t][group of the pair]
     float scales[4][4][2][2];  // [pair][token / 2][group of the pair][token % 2]
     float sums[32][4];         // [4 * token + owner][slot]
+
+    // Calls `copy` with the offset of each run of up to 512 bytes, and whether this lane's 16 of them are needed.
+    template <class F, class Copy> QGEN_STATIC void each_run(bool quad_has_token, Copy copy) {
+        QGEN_UNROLL for (int pair = 0; pair < 4; pair++) copy(pair * sizeof(levels[0]), quad_has_token);
+        copy(sizeof(levels), 16 * lane_index() < sizeof(scales));
+        if (F::HAS_OFFSET) copy(sizeof(levels) + sizeof(scales), quad_has_token);
+    }
 };
 
-template <class F> QGEN_DEVICE void fetch_sums(float *sums, const PreparedPanel &from, int lane) {
+template <class F, class Tokens> QGEN_DEVICE void fetch_sums(float *sums, const PreparedPanel &from, int lane) {
     QGEN_UNROLL for (int slot = 0; slot < Slots<F::GROUP>::COUNT && F::HAS_OFFSET; slot += 2) {
-        const uint2 pair = load8(&from.sums[lane][slot]);
+        const uint2 pair = Tokens::read8(&from.sums[lane][slot]);
         sums[slot] = as_float(pair.x), sums[slot + 1] = as_float(pair.y);
     }
 }

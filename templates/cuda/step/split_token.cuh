@@ -11,16 +11,18 @@ template <int ROTATION> QGEN_DEVICE void split_token(const Product &p) {
     const auto squares = [](int panel) -> float & { return reinterpret_cast<float *>(shared_memory())[panel]; };
     let_next_kernel_start();
     prefetch_gains(p);
-    wait_for_inputs();
+    TokenShare share;
+    share.aim(p, p.x + blockIdx.x * p.x_stride);
+    wait_when_ready();
 
     NormedToken<2> token;
-    token.load(p, p.x + blockIdx.x * p.x_stride);
+    token.load(p, share);
     token.measure(p, squares);
     sync_threads();
     token.apply(p, squares, [&](int panel, const float (&v)[8]) {
         float values[8];
         QGEN_UNROLL for (int i = 0; i < 8; i++) values[i] = v[i];
-        const Quantized q = Rounding<false, 32, ROTATION>::rounded(values);
+        const Quantized q = Rounding<false, 32, ROTATION>().rounded(values);
         QGEN_UNROLL for (int i = 0; i < 8; i++)
             values[i] = int8_t((i < 4 ? q.levels.x : q.levels.y) >> i % 4 * 8) * q.scale;
         rotate<ROTATION>(values);  // back, since the product rotates them again

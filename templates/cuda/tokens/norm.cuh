@@ -1,6 +1,6 @@
 // The RMS norm that a product may apply to its tokens first.
 #pragma once
-#include "values.cuh"
+#include "token_share.cuh"
 
 namespace qgen {
 
@@ -28,8 +28,8 @@ QGEN_DEVICE void prefetch_gains(const Product &p) {
 struct GainedValues {
     EightValues raw, gains;
 
-    QGEN_DEVICE void load(const Product &p, const uint8_t *token, int column) {
-        raw.load(p, token, column), gains.load(p.type_of(p.norm_type), p.norm, column, p.columns);
+    QGEN_DEVICE void load(const Product &p, const TokenShare &share, int i) {
+        raw = share.load(p, i), gains = share.load_gains(p, i);
     }
     QGEN_DEVICE float squares(const Product &p) const {
         float v[8];
@@ -48,9 +48,10 @@ struct GainedValues {
 // `squares(panel)` is a float in shared memory.
 template <int KEPT> class NormedToken {
   public:
-    QGEN_DEVICE void load(const Product &p, const uint8_t *from) {
-        input = from;
-        QGEN_UNROLL for (int i = 0; i < KEPT; i++) kept[i].load(p, input, column_of(warp_index() + i * warp_count()));
+    QGEN_DEVICE void load(const Product &p, const TokenShare &from) {
+        share = from;
+        QGEN_UNROLL for (int i = 0; i < KEPT; i++) kept[i].load(p, share, i);
+        sync_warp();  // the assembler would otherwise put the gains' loads off
     }
 
     // A sync_threads() must follow.
@@ -74,20 +75,17 @@ template <int KEPT> class NormedToken {
     }
 
   private:
-    QGEN_STATIC int column_of(int panel) { return TILE_COLUMNS * panel + 8 * lane_index(); }
-
     template <class Visit> QGEN_DEVICE void each_panel(const Product &p, Visit visit) const {
-        const int warp = warp_index(), warps = warp_count();
         QGEN_UNROLL for (int i = 0; i < KEPT; i++)
-            if (warp + i * warps < p.panels()) visit(warp + i * warps, kept[i]);
-        QGEN_ROLLED for (int panel = warp + KEPT * warps; panel < p.panels(); panel += warps) {
+            if (share.has(i)) visit(share.panel(i), kept[i]);
+        QGEN_ROLLED for (int i = KEPT; share.has(i); i++) {
             GainedValues values;
-            values.load(p, input, column_of(panel));
-            visit(panel, values);
+            values.load(p, share, i);
+            visit(share.panel(i), values);
         }
     }
 
-    const uint8_t *input;
+    TokenShare share;
     GainedValues kept[KEPT];
 };
 

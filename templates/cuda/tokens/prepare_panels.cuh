@@ -37,14 +37,16 @@ template <class R> QGEN_DEVICE void prepare_panels(const Product &p) {
     let_next_kernel_start();
     const int panel = blockIdx.x % p.panels(), token = blockIdx.x / p.panels() * 8 + warp_index();
     const int first_column = TILE_COLUMNS * panel + 8 * lane_index();
-    const uint8_t *input = input_of(p, token);
-    if (token < p.tokens && first_column < p.columns) prefetch_to_l2(input + first_column * type_bytes(p.type));
-    wait_for_inputs();
+    const uint8_t *from = worked_out(input_of(p, token) + first_column * type_bytes(p.type));
+    const bool is_inside = p.columns % TILE_COLUMNS == 0 || first_column < p.columns;
+    if (token < p.tokens && is_inside) prefetch_to_l2(from);
+    const R rounding = R::worked_out();
+    wait_when_ready();
     if (token >= p.tokens) return;
 
     EightValues raw;
-    raw.load(p, input, first_column);
-    store_prepared<R::GROUP>(p, OwnPlace(p, token, nullptr), panel, R::rounded(p.type, raw));
+    raw.load(p.type, from, is_inside);
+    store_prepared<R::GROUP>(p, OwnPlace(p, token, nullptr), panel, rounding.rounded(p.type, raw));
 }
 
 // With experts, a thread block takes an input. Shared memory: that of its places.
@@ -58,7 +60,7 @@ template <class R> QGEN_DEVICE void prepare_routed_panels(const Product &p) {
     raw.load(p, input, 8 * threadIdx.x);
     places.find(p);
     QGEN_ROLLED for (int panel = warp_index(); panel < p.panels(); panel += warp_count()) {
-        const auto rounded = R::rounded(p.type, raw);
+        const auto rounded = R().rounded(p.type, raw);
         raw.load(p, input, TILE_COLUMNS * (panel + warp_count()) + 8 * lane_index());
         store_prepared<R::GROUP>(p, places, panel, rounded);
     }
@@ -70,15 +72,18 @@ template <class R, class Places> QGEN_DEVICE void prepare_normed_panels(const Pr
     let_next_kernel_start();
     const Places places(p, blockIdx.x, shared_memory() + sizeof(float4) * divide_up(p.panels(), 4));
     prefetch_gains(p);
-    wait_for_inputs();
+    TokenShare share;
+    share.aim(p, input_of(p, places.first_token));
+    const R rounding = R::worked_out();
+    wait_when_ready();
 
     NormedToken<2> token;
-    token.load(p, input_of(p, places.first_token));
+    token.load(p, share);
     places.find(p);
     token.measure(p, squares);
     sync_threads();
     token.apply(p, squares,
-                [&](int panel, float (&v)[8]) { store_prepared<R::GROUP>(p, places, panel, R::rounded(v)); });
+                [&](int panel, float (&v)[8]) { store_prepared<R::GROUP>(p, places, panel, rounding.rounded(v)); });
 }
 
 }  // namespace qgen

@@ -70,15 +70,4 @@ struct TokenTile {
     }
 };
 
-// Where 8 of a tile's tokens lie, once prepare_panels.cuh has rounded them.
-template <class Panel> struct ColumnTile {
-    const Panel *panels;
-    int lane;  // whose values this one reads: columns past the last token repeat the first, which costs no traffic
-
-    QGEN_DEVICE void find(const Product &p, const TokenTile &tokens, int tile) {
-        panels = p.in_scratch<const Panel>(0) + int64_t(tokens.first / 8 + tile) * p.panels();
-        lane = 8 * tile + quad_index() < tokens.count ? lane_index() : place_in_quad();
-    }
-};
-
 }  // namespace qgen

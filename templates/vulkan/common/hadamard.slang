@@ -5,8 +5,8 @@
 
 // The sum of a pair, or in its upper place the difference.
 QGEN_DEVICE Eight butterfly(Eight own, Eight other, bool is_upper) {
-    const Eight signed_own = times(own, is_upper ? -1 : 1);
-    return {other.low + signed_own.low, other.high + signed_own.high};
+    const float4 sign = is_upper ? -1 : 1;
+    return {fma(own.low, sign, other.low), fma(own.high, sign, other.high)};
 }
 
 QGEN_DEVICE float4 within_four(float4 v) {

@@ -57,6 +57,7 @@ def test_the_other_kernels_compile_for_each_family(arch):
     others += [
         kernels.prepare_panels(kernels.Rounding(16), normed=True, routed=True),
         kernels.mmvq(fmt, **settings, mixes=True),
+        kernels.mmvq(fmt, tokens=8, strips=1, bulk=False, depth=1, registers=112, staged=True),
         step_kernels.split_token(64),
     ]
     if arch in ("sm_75", "sm_90a", "sm_120"):  # the oldest, the one with clusters, and the newest

@@ -12,7 +12,7 @@ from qgen.runtime.cuda.emulator import Emulator
 from qgen.runtime.cuda.plan.mmq import HopperMmq
 from qgen.runtime.cuda.plan.rules import plan_for
 
-WAIT, ROUND = "    wait_for_inputs();\n", "\n    if constexpr (ROUNDS_TOKENS)"
+WAIT, ROUND = "    wait_when_ready();\n", "\n    if constexpr (ROUNDS_TOKENS)"
 
 
 def assert_is_noticed(tokens, line, instead, cause, monkeypatch):
@@ -31,7 +31,7 @@ def assert_is_noticed(tokens, line, instead, cause, monkeypatch):
         (1, WAIT + ROUND, ROUND, "mmvq.*a read before wait_for_inputs"),
         (1, WAIT + ROUND, f"if (threadIdx.x < 32) {WAIT}{ROUND}", "a read before wait_for"),
         (1, WAIT + ROUND, f"*p.y = 0; {WAIT}{ROUND}", "a write before wait_for_inputs"),
-        (27, f"fetch_tokens() {{\n    {WAIT}", "fetch_tokens() {", "mmq_hopper.*a read before wait_for_inputs"),
+        (27, "tokens() {\n        wait_for_inputs();", "tokens() {", "mmq_hopper.*a read before wait_for_inputs"),
     ],
     ids=["no wait", "one warp waits", "an early write", "an early bulk copy"],
 )
@@ -47,6 +47,7 @@ def test_a_kernel_that_does_not_wait_for_its_inputs(tokens, line, instead, cause
         ("load4(p.y + 2);", "a misaligned read"),
         ("p.y[-1] = 0;", "a write outside a buffer"),
         ("p.y[256] = 0;", "a write outside a buffer"),
+        ("assume(threadIdx.x != 7);", "a false assumption"),
         ("if (threadIdx.x == 7) sync_threads();", "went different ways"),
     ],
 )
