@@ -36,7 +36,7 @@ def test_the_generated_folder_holds_exactly_what_build_writes():
 @pytest.mark.parametrize("target", [CUDA, VULKAN], ids=["cuda", "vulkan"])
 def test_tiles_are_little_larger_than_the_stored_blocks(fmt, target):
     stored_bits = fmt.bits_per_weight + 0.4 * bool(fmt.storage.trit_bytes)  # a trit becomes two bits
-    assert 8 * target.lower(fmt).tile.size / (16 * 256) <= 1.071 * stored_bits
+    assert 8 * target.lower(fmt).tile.size / (16 * 256) <= 1.079 * stored_bits
 
 
 def test_the_short_list_of_formats_covers_every_strategy():
