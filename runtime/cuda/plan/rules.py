@@ -18,7 +18,7 @@ from qgen.runtime.cuda.plan.tilings import ranked_mmq
 from qgen.runtime.problem import Plan, Problem, divide_up
 
 _HEAVY_TILE = 2048  # bytes; below 4 bits a weight, instructions bound MMVQ, and above that memory does
-_SHORT_ROW = 24  # panels
+_TINY_ROW, _SHORT_ROW = 6, 24  # panels
 _FEW_STEPS, _MANY_STEPS = 3, 6  # the tiles of a warp
 _MMVQ_START = 1.5  # of a thread block, in the time that a panel takes
 
@@ -55,10 +55,10 @@ def _mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
     if decoder.spec.codebook.is_float and tokens <= 2 and 2 * tokens * problem.columns <= gpu.shared_bytes // 3:
         is_long = tokens == 1 and mmvq_steps(problem, strips) >= _FEW_STEPS
         yield Mmvq(tokens=tokens, strips=1, registers=128, depth=1 + is_long)
-    # Leaving half of a multiprocessor to the next kernel pays among like products that are neither tiny nor long. In a
+    # Leaving half of a multiprocessor to the next kernel pays among like products of a few strips and tiny rows. In a
     # model's chain of unlike ones, which a norm or a residual shows, two such thread blocks often land on one.
-    is_middling = is_short and 1 < strips <= (4 if is_heavy else 8)
-    if tokens <= 2 and is_middling and not problem.operands & {"norm", "residual"}:
+    is_brief = problem.panels <= _TINY_ROW and 1 < strips <= (4 if is_heavy else 8)
+    if tokens <= 2 and is_brief and not problem.operands & {"norm", "residual"}:
         yield Mmvq(tokens=tokens, strips=1, registers=64, depth=2, bulk=True)
     if tokens == 1 and problem.operands & {"norm", "residual"}:
         steps = mmvq_steps(problem, strips)
