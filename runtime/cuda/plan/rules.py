@@ -76,7 +76,11 @@ def _prepared_mmvq(gpu: Gpu, problem: Problem, strips: int) -> Iterator[Variant]
     """For thread blocks of so many strips."""
     splits, tile = dense_splits(problem), 4 if problem.tokens <= 4 else 8 if problem.tokens <= 8 else 16
     # Kernels that start early slow down a short one of many warps, and one of 16 tokens.
-    late, registers = splits > 8 if strips == 1 else tile == 16, (128, 255) if tile == 16 else (112, 224)
+    late = splits > 8 if strips == 1 else tile == 16
+    # Where kernels overlap, those of up to 8 tokens leave registers to the one that rounds the next product's tokens.
+    most = (128, 255)
+    up_to_eight = (112, 224) if gpu.has_dependent_launch else most
+    registers = most if tile == 16 else up_to_eight
     single = Mmvq(tokens=tile, strips=1, registers=registers[0], depth=1, late=late)
     double = replace(single, strips=2, registers=registers[1], late=late or "residual" in problem.operands)
     # Two strips at once halve the reading of the tokens, if half as many warps still all have work.
@@ -90,7 +94,7 @@ def _prepared_mmvq(gpu: Gpu, problem: Problem, strips: int) -> Iterator[Variant]
         yield from (replace(double, depth=depth) for depth in depths)
     yield from (replace(single, depth=depth) for depth in depths)
     if tile == 16:
-        yield from (replace(single, tokens=8, registers=112, depth=depth) for depth in depths)
+        yield from (replace(single, tokens=8, registers=up_to_eight[0], depth=depth) for depth in depths)
 
 
 def _staged(gpu: Gpu, problem: Problem, variants: list[Mmvq]) -> Iterator[Mmvq]:
