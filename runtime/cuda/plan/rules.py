@@ -19,6 +19,7 @@ from qgen.runtime.problem import Plan, Problem, divide_up
 
 _HEAVY_TILE = 2048  # bytes; below 4 bits a weight, instructions bound MMVQ, and above that memory does
 _TINY_ROW, _SHORT_ROW = 6, 24  # panels
+_CROWDING_STRIPS = 64
 _FEW_STEPS, _MANY_STEPS = 3, 6  # the tiles of a warp
 _MMVQ_START = 1.5  # of a thread block, in the time that a panel takes
 
@@ -58,9 +59,10 @@ def _mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
     # Leaving half of a multiprocessor to the next kernel pays among like products of a few strips and tiny rows. In a
     # model's chain of unlike ones, which a norm or a residual shows, two such thread blocks often land on one.
     is_brief = problem.panels <= _TINY_ROW and 1 < strips <= (4 if is_heavy else 8)
-    if tokens <= 2 and is_brief and not problem.operands & {"norm", "residual"}:
+    is_in_a_model = bool(problem.operands & {"norm", "residual"})
+    if tokens <= 2 and is_brief and not is_in_a_model:
         yield Mmvq(tokens=tokens, strips=1, registers=64, depth=2, bulk=True)
-    if tokens == 1 and problem.operands & {"norm", "residual"}:
+    if tokens == 1 and is_in_a_model:
         steps = mmvq_steps(problem, strips)
         # The ring takes nearly all while the last kernel runs. Of light tiles, two thread blocks may land together.
         if steps < _FEW_STEPS and is_heavy and "residual" in problem.operands:
@@ -68,7 +70,9 @@ def _mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
         if steps > _MANY_STEPS and is_heavy and gpu.has_dependent_launch:
             yield Mmvq(tokens=1, strips=1, registers=128, depth=3)
     if tokens <= 1 + is_short:  # every thread block rounds every token, which pays only if there is little to round
-        yield from (Mmvq(tokens=tokens, strips=1, registers=128, depth=depth) for depth in (2, 1))
+        # Kernels that start early slow down thread blocks of one light strip, if these take much of the GPU.
+        late = not is_heavy and not is_in_a_model and strips == 1 and problem.all_strips >= _CROWDING_STRIPS
+        yield from (Mmvq(tokens=tokens, strips=1, registers=128, depth=depth, late=late) for depth in (2, 1))
     yield from _prepared_mmvq(gpu, problem, strips)
 
 
@@ -122,8 +126,10 @@ def _expert_mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
             yield Mmvq(tokens=1, strips=1, registers=128, depth=2)
         if "norm" in problem.operands:  # in a model's chain two thread blocks share a multiprocessor in any case
             yield Mmvq(tokens=1, strips=1, registers=64, depth=1, resident=2)
-        if problem.tokens == problem.top_k:  # the copy engine starts sooner, but keeps less in flight
-            yield mmvq(tokens=1, registers=64, depth=2, bulk=True)
+        # For the experts of one or two tokens, a ring of one slot is the fastest.
+        shallow = mmvq(tokens=1, registers=128, depth=1)
+        if gpu.has_wgmma and problem.tokens <= 2 * problem.top_k and shallow.resident == 1:
+            yield shallow
         yield mmvq(tokens=1, registers=64, depth=2)
     for tokens, registers, most in () if gpu.has_wgmma else ((8, 112, 4.5), (16, 128, 10)):
         if tokens_an_expert <= most:
