@@ -60,6 +60,11 @@ class Problem(NamedTuple):
         return self.activation is not None and "gate_sums" not in self.operands
 
     @property
+    def is_in_a_model(self) -> bool:
+        """Whether it stands in a model's chain of unlike products, as a norm or a residual shows."""
+        return bool(self.operands & {"norm", "residual"})
+
+    @property
     def strips(self) -> int:
         """The runs of 16 rows, in all segments."""
         return divide_up(self.rows, TILE_ROWS) + sum(segment.strips for segment in self.beside)

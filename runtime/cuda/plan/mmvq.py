@@ -108,8 +108,8 @@ class Mmvq:
         """
         if self.tokens > kernels.FUSED_TOKENS:
             return self.resident == 1
-        is_in_a_model = bool(problem.operands & {"norm", "residual"}) and not problem.beside
-        return self.resident == 1 and is_in_a_model and 2 * threads * self.registers > REGISTERS
+        is_long = problem.is_in_a_model and not problem.beside
+        return self.resident == 1 and is_long and 2 * threads * self.registers > REGISTERS
 
     def _suits(self, gpu: Gpu, problem: Problem) -> bool:
         if self.bulk and not gpu.has_wgmma:

@@ -57,12 +57,11 @@ def _mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
         is_long = tokens == 1 and mmvq_steps(problem, strips) >= _FEW_STEPS
         yield Mmvq(tokens=tokens, strips=1, registers=128, depth=1 + is_long)
     # Leaving half of a multiprocessor to the next kernel pays among like products of a few strips and tiny rows. In a
-    # model's chain of unlike ones, which a norm or a residual shows, two such thread blocks often land on one.
+    # model's chain of unlike ones, two such thread blocks often land on one.
     is_brief = problem.panels <= _TINY_ROW and 1 < strips <= (4 if is_heavy else 8)
-    is_in_a_model = bool(problem.operands & {"norm", "residual"})
-    if tokens <= 2 and is_brief and not is_in_a_model:
+    if tokens <= 2 and is_brief and not problem.is_in_a_model:
         yield Mmvq(tokens=tokens, strips=1, registers=64, depth=2, bulk=True)
-    if tokens == 1 and is_in_a_model:
+    if tokens == 1 and problem.is_in_a_model:
         steps = mmvq_steps(problem, strips)
         # The ring takes nearly all while the last kernel runs. Of light tiles, two thread blocks may land together.
         if steps < _FEW_STEPS and is_heavy and "residual" in problem.operands:
@@ -71,7 +70,7 @@ def _mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
             yield Mmvq(tokens=1, strips=1, registers=128, depth=3)
     if tokens <= 1 + is_short:  # every thread block rounds every token, which pays only if there is little to round
         # Kernels that start early slow down thread blocks of one light strip, if these take much of the GPU.
-        late = not is_heavy and not is_in_a_model and strips == 1 and problem.all_strips >= _CROWDING_STRIPS
+        late = not is_heavy and not problem.is_in_a_model and strips == 1 and problem.all_strips >= _CROWDING_STRIPS
         yield from (Mmvq(tokens=tokens, strips=1, registers=128, depth=depth, late=late) for depth in (2, 1))
     yield from _prepared_mmvq(gpu, problem, strips)
 
@@ -114,11 +113,11 @@ def _expert_mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
     """Nothing if each expert has too many tokens."""
     tokens_an_expert = problem.tokens / problem.experts
 
-    def mmvq(tokens: int, registers: int, depth: int, bulk: bool = False) -> Mmvq:
+    def mmvq(tokens: int, registers: int, depth: int) -> Mmvq:
         waves = _best_waves(
             gpu, problem, problem.tokens if tokens == 1 else float(token_tiles(problem, np.array(tokens)))
         )
-        return Mmvq(tokens=tokens, strips=1, registers=registers, depth=depth, bulk=bulk, resident=waves)
+        return Mmvq(tokens=tokens, strips=1, registers=registers, depth=depth, resident=waves)
 
     # Few experts are named twice, so sorting would not pay. It pays sooner if each thread block norms its token.
     if tokens_an_expert <= (0.5 if "norm" in problem.operands else 1.1):
@@ -127,10 +126,10 @@ def _expert_mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
         if "norm" in problem.operands:  # in a model's chain two thread blocks share a multiprocessor in any case
             yield Mmvq(tokens=1, strips=1, registers=64, depth=1, resident=2)
         # For the experts of one or two tokens, a ring of one slot is the fastest.
-        shallow = mmvq(tokens=1, registers=128, depth=1)
-        if gpu.has_wgmma and problem.tokens <= 2 * problem.top_k and shallow.resident == 1:
-            yield shallow
-        yield mmvq(tokens=1, registers=64, depth=2)
+        usual = mmvq(tokens=1, registers=64, depth=2)
+        if gpu.has_wgmma and problem.tokens <= 2 * problem.top_k and usual.resident == 1:
+            yield replace(usual, registers=128, depth=1)
+        yield usual
     for tokens, registers, most in () if gpu.has_wgmma else ((8, 112, 4.5), (16, 128, 10)):
         if tokens_an_expert <= most:
             yield from (mmvq(tokens, registers, depth) for depth in (2, 1))
