@@ -57,7 +57,7 @@ template <class F, int TOKENS_, int STRIPS_, bool STAGED = false> class TokenCol
     QGEN_DEVICE float4 offsets(int strip, int tile) const { return results.offsets[strip][tile]; }
 
   private:
-    static constexpr int AHEAD = 4 / COLUMN_TILES;  // the pairs of groups that wait in registers
+    static constexpr int AHEAD = COLUMN_TILES == 1 ? 4 : 1;  // the pairs of groups that wait in registers; more spill
 
     QGEN_DEVICE void fetch_pair(int panel, int pair) {
         QGEN_UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++) {

@@ -18,7 +18,7 @@ from qgen.runtime.cuda.plan.tilings import ranked_mmq
 from qgen.runtime.problem import Plan, Problem, divide_up
 
 _HEAVY_TILE = 2048  # bytes; below 4 bits a weight, instructions bound MMVQ, and above that memory does
-_TINY_ROW, _SHORT_ROW = 6, 24  # panels
+_TINY_ROW, _SHORT_ROW, _SHORT_HEAVY_ROW = 6, 24, 44  # panels
 _CROWDING_STRIPS = 64
 _FEW_STEPS, _MANY_STEPS = 3, 6  # the tiles of a warp
 _MMVQ_START = 1.5  # of a thread block, in the time that a panel takes
@@ -50,7 +50,7 @@ def _ranked(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
 
 
 def _mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
-    tokens, is_short, decoder = problem.tokens, problem.panels <= _SHORT_ROW, CUDA.lower(problem.format)
+    tokens, decoder = problem.tokens, CUDA.lower(problem.format)
     is_heavy, strips = decoder.tile.size >= _HEAVY_TILE, divide_up(problem.all_strips, gpu.multiprocessors)
     # Float levels leave no room for a second thread block, and their tokens are cheap to round but large.
     if decoder.spec.codebook.is_float and tokens <= 2 and 2 * tokens * problem.columns <= gpu.shared_bytes // 3:
@@ -68,6 +68,7 @@ def _mmvq(gpu: Gpu, problem: Problem) -> Iterator[Variant]:
             yield Mmvq(tokens=1, strips=1, registers=64, depth=3, bulk=True)
         if steps > _MANY_STEPS and is_heavy and gpu.has_dependent_launch:
             yield Mmvq(tokens=1, strips=1, registers=128, depth=3)
+    is_short = problem.panels <= (_SHORT_HEAVY_ROW if is_heavy else _SHORT_ROW)
     if tokens <= 1 + is_short:  # every thread block rounds every token, which pays only if there is little to round
         # Kernels that start early slow down thread blocks of one light strip, if these take much of the GPU.
         late = not is_heavy and not problem.is_in_a_model and strips == 1 and problem.all_strips >= _CROWDING_STRIPS
