@@ -57,7 +57,7 @@ QGEN_KERNEL(qgen_IQ4_NL_mmq_hopper_tokens32_warps4_teams2_columns256_regs112, qg
     using namespace qgen;
     using format_IQ4_NL::Decoder;
     static_assert(HopperMmq<Decoder, 8, 4, 1, 64>::WEIGHT_BYTES == 9728);
-    static_assert(OutputTile<32, 4, 1024>::BYTES == 9088);
+    static_assert(OutputTile<32, 4, 1024>::BYTES == 8576);
     static_assert(sizeof(StageBarriers) == 16);
     static_assert(FETCHING_REGISTERS == 40);
     mmq_hopper<Decoder, 32, 4, 2, 256, 0>(arguments);
@@ -67,7 +67,7 @@ QGEN_KERNEL(qgen_IQ4_NL_mmq_hopper_tokens64_warps4_teams2_columns128_regs128, qg
     using namespace qgen;
     using format_IQ4_NL::Decoder;
     static_assert(HopperMmq<Decoder, 8, 4, 1, 64>::WEIGHT_BYTES == 9728);
-    static_assert(OutputTile<64, 4, 1024>::BYTES == 18176);
+    static_assert(OutputTile<64, 4, 1024>::BYTES == 17152);
     static_assert(sizeof(StageBarriers) == 16);
     static_assert(FETCHING_REGISTERS == 40);
     mmq_hopper<Decoder, 64, 4, 2, 128, 0>(arguments);
@@ -77,7 +77,7 @@ QGEN_KERNEL(qgen_IQ4_NL_mmq_hopper_tokens128_warps4_teams2_columns64_regs168, qg
     using namespace qgen;
     using format_IQ4_NL::Decoder;
     static_assert(HopperMmq<Decoder, 8, 4, 1, 64>::WEIGHT_BYTES == 9728);
-    static_assert(OutputTile<128, 4, 1024>::BYTES == 36352);
+    static_assert(OutputTile<128, 4, 1024>::BYTES == 34304);
     static_assert(sizeof(StageBarriers) == 16);
     static_assert(FETCHING_REGISTERS == 40);
     mmq_hopper<Decoder, 128, 4, 2, 64, 0>(arguments);
@@ -87,7 +87,7 @@ QGEN_KERNEL(qgen_IQ4_NL_mmq_hopper_tokens256_warps8_teams1_columns128_regs232, q
     using namespace qgen;
     using format_IQ4_NL::Decoder;
     static_assert(HopperMmq<Decoder, 8, 8, 1, 64>::WEIGHT_BYTES == 19456);
-    static_assert(OutputTile<256, 8, 1024>::BYTES == 138240);
+    static_assert(OutputTile<256, 8, 1024>::BYTES == 134144);
     static_assert(sizeof(StageBarriers) == 16);
     static_assert(FETCHING_REGISTERS == 40);
     mmq_hopper<Decoder, 256, 8, 1, 128, 232>(arguments);

@@ -45,18 +45,21 @@ template <class F, int TOKENS, int WARPS, int TEAMS, int STAGE_COLUMNS> class Ho
         if (p.ids) wait_for_inputs();
         each_tile([&](const Output &output, bool) {
             StripRun<F, WARPS> run(p, shuffle(output.tokens.expert, 0), output.first_strip, output.panels.begin);
-            QGEN_ROLLED for (int panel = 0; panel < output.panels.size(); panel++, run.advance())
+            QGEN_ROLLED for (int panel = 0; panel < output.panels.size(); panel++, run.advance()) {
+                if (TOKENS <= 32 && panel == 2) wait_for_inputs();  // more weights ahead would hold up so few tokens
                 weights.fill(run.bytes(panel == 0), [&](uint8_t *stage, uint64_t *barrier) {
                     run.copy_tiles(stage, barrier);
                     if (panel == 0) run.copy_row_scales(scales_in(stage, 0), barrier);
                 });
+            }
         });
     }
 
     QGEN_DEVICE void fetch_tokens() {
-        wait_for_inputs();
+        if (p.ids) wait_for_inputs();
         each_tile([&](const Output &output, bool) {
             const uint8_t *from = prepared_f16(p, output.tokens.first, output.panels.begin);
+            wait_when_ready();
             QGEN_ROLLED for (int left = output.panels.size() * (4 / STAGE_PAIRS); left > 0; left--, from += TOKEN_BYTES)
                 tokens.fill(TOKEN_BYTES, [&](uint8_t *stage, uint64_t *barrier) {
                     start_bulk_copy(stage, from, TOKEN_BYTES, barrier);
@@ -83,11 +86,13 @@ template <class F, int TOKENS, int WARPS, int TEAMS, int STAGE_COLUMNS> class Ho
 
             float *staged = reinterpret_cast<float *>(shared_memory() + p.staged_at);
             const ScaledOutput<Output> scaled(staged, own_scale);
-            Output::stage_teams([&](int token, bool adds) {
-                const float *c = sums + token / 2;
-                scaled.stage(warp, token, {c[0], c[1], c[2], c[3]}, {undoing<F>(row0), undoing<F>(row8)}, adds);
-            });
-            Output::stage_token(staged, own_token);
+            float4 results[TOKENS / 8];
+            QGEN_UNROLL for (int tile = 0; tile < TOKENS / 8; tile++) {
+                const float *c = sums + 4 * tile;
+                results[tile] = scaled(tile, {c[0], c[1], c[2], c[3]}, {undoing<F>(row0), undoing<F>(row8)});
+            }
+            Output::stage_teams(staged, warp, results);
+            Output::stage_token(p, staged, own_token);
             output.write(p, staged);
         });
     }

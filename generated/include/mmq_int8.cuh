@@ -104,7 +104,7 @@ template <class F, int TOKENS, int WARPS, int STRIPS_> class Int8Sums {
             const float2 factors = row_factors<F>(p, output.tokens.expert, own);
             QGEN_UNROLL for (int tile = 0; tile < TILES; tile++) {
                 const float4 c = sums[strip][tile] * (1.f / F::MULTIPLIER);
-                Output::stage(staged, first + strip, 8 * tile,
+                Output::stage(staged, first + strip, tile,
                               {c.x * factors.x, c.y * factors.x, c.z * factors.y, c.w * factors.y});
             }
         }

@@ -37,33 +37,29 @@ QGEN_DEVICE void store_prepared(const Product &p, const Places &places, int pane
 template <class R> QGEN_DEVICE void prepare_panels(const Product &p) {
     let_next_kernel_start();
     const int panel = blockIdx.x % p.panels(), token = blockIdx.x / p.panels() * 8 + warp_index();
-    const int first_column = TILE_COLUMNS * panel + 8 * lane_index();
-    const uint8_t *from = worked_out(input_of(p, token) + first_column * type_bytes(p.type));
-    const bool is_inside = p.columns % TILE_COLUMNS == 0 || first_column < p.columns;
-    if (token < p.tokens && is_inside) prefetch_to_l2(from);
+    TokenShare share;
+    share.aim(p, input_of(p, token), {panel, panel + 1}, 1);
+    if (token < p.tokens) share.prefetch_first(p);
     const R rounding = R::worked_out();
     wait_when_ready();
     if (token >= p.tokens) return;
-
-    EightValues raw;
-    raw.load(p.type, from, is_inside);
-    store_prepared<R::GROUP>(p, OwnPlace(p, token, nullptr), panel, rounding.rounded(p.type, raw));
+    store_prepared<R::GROUP>(p, OwnPlace(p, token, nullptr), panel, rounding.rounded(p.type, share.load(p, 0)));
 }
 
 // With experts, a thread block takes an input. Shared memory: that of its places.
 template <class R> QGEN_DEVICE void prepare_routed_panels(const Product &p) {
     let_next_kernel_start();
     const RoutedPlaces places(p, blockIdx.x, shared_memory());
-    const uint8_t *input = input_of(p, places.first_token);
-    wait_for_inputs();
+    TokenShare share;
+    share.aim(p, input_of(p, places.first_token));
+    wait_when_ready();
 
-    EightValues raw;
-    raw.load(p, input, 8 * threadIdx.x);
+    EightValues raw = share.load(p, 0);
     places.find(p);
-    QGEN_ROLLED for (int panel = warp_index(); panel < p.panels(); panel += warp_count()) {
+    QGEN_ROLLED for (int i = 0; share.has(i); i++) {
         const auto rounded = R().rounded(p.type, raw);
-        raw.load(p, input, TILE_COLUMNS * (panel + warp_count()) + 8 * lane_index());
-        store_prepared<R::GROUP>(p, places, panel, rounded);
+        raw = share.load(p, i + 1);
+        store_prepared<R::GROUP>(p, places, share.panel(i), rounded);
     }
 }
 

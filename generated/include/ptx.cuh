@@ -8,7 +8,6 @@
 #define QGEN_STATIC static QGEN_DEVICE
 #define QGEN_TABLE static __device__ const
 #define QGEN_UNROLL _Pragma("unroll")
-#define QGEN_IN_TWOS _Pragma("unroll 2")
 #define QGEN_IN_FOURS _Pragma("unroll 4")
 #define QGEN_ROLLED _Pragma("unroll 1")
 #define QGEN_RARELY(condition) __builtin_expect(bool(condition), false)
@@ -176,26 +175,17 @@ QGEN_DEVICE void offer_shared_memory() {
 #endif
 }
 QGEN_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-QGEN_DEVICE float *in_first_of_cluster(float *shared) {
-    asm("mapa.u64 %0, %0, 0;" : "+l"(shared));
+// The same place in the shared memory of the cluster's thread block `rank`.
+QGEN_DEVICE float *in_cluster(float *shared, int rank) {
+    asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
     return shared;
-}
-// What lies at this place in the shared memory of the cluster's thread block `rank`.
-QGEN_DEVICE float4 load_from_cluster(const float4 *shared, int rank) {
-    float4 v;
-    asm volatile(
-        "{ .reg .b32 at; mapa.shared::cluster.u32 at, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at]; }"
-        : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-        : "r"(uint32_t(__cvta_generic_to_shared(shared))), "r"(rank));
-    return v;
 }
 #else
 QGEN_DEVICE void arrive_in_cluster() {}
 QGEN_DEVICE void arrive_in_cluster_unordered() {}
 QGEN_DEVICE void offer_shared_memory() {}
-QGEN_DEVICE float4 load_from_cluster(const float4 *shared, int) { return *shared; }
 QGEN_DEVICE void wait_for_cluster() {}
-QGEN_DEVICE float *in_first_of_cluster(float *shared) { return shared; }
+QGEN_DEVICE float *in_cluster(float *shared, int) { return shared; }
 #endif
 
 QGEN_DEVICE uint8_t *shared_memory() {
@@ -203,6 +193,9 @@ QGEN_DEVICE uint8_t *shared_memory() {
     return memory;
 }
 QGEN_DEVICE uint32_t shared_address(const void *pointer) { return uint32_t(__cvta_generic_to_shared(pointer)); }
+template <class T> QGEN_DEVICE T *in_shared(uint32_t address) {
+    return static_cast<T *>(__cvta_shared_to_generic(address));
+}
 
 // Dependent launch: a kernel may start before the last one ends, and must wait before it touches anything but weights.
 #if __CUDA_ARCH__ >= 900

@@ -23,6 +23,11 @@ template <class T> QGEN_DEVICE const T *worked_out(const T *pointer) {
     return reinterpret_cast<const T *>(uint64_t(worked_out(address >> 32)) << 32 | worked_out(address));
 }
 
+// From sm_90 on, an address in shared memory also needs a special register, which the compiler reads at each use.
+template <class T> QGEN_DEVICE T *worked_out_shared(T *pointer) {
+    return in_shared<T>(worked_out(shared_address(pointer)));
+}
+
 // A warp's start_copy16() is up to twice as slow unless its bytes in shared memory start at a multiple of this.
 constexpr int LINE_BYTES = 128;
 

@@ -25,14 +25,19 @@ class TokenShare {
     QGEN_DEVICE EightValues load_gains(const Product &p, int i) const {
         return load(p, p.type_of(p.norm_type), gains, i);
     }
+    QGEN_DEVICE void prefetch_first(const Product &p) const {
+        if (is_inside(p, 0)) prefetch_to_l2(values);
+    }
 
   private:
     QGEN_DEVICE int column(int i) const { return TILE_COLUMNS * panel(i) + 8 * lane_index(); }
+    QGEN_DEVICE bool is_inside(const Product &p, int i) const {
+        return has(i) && (p.columns % TILE_COLUMNS == 0 || column(i) < p.columns);
+    }
 
     QGEN_DEVICE EightValues load(const Product &p, Type type, const uint8_t *first, int i) const {
-        const bool is_inside = has(i) && (p.columns % TILE_COLUMNS == 0 || column(i) < p.columns);
         EightValues raw;
-        raw.load(type, first + TILE_COLUMNS * i * step * type_bytes(type), is_inside);
+        raw.load(type, first + TILE_COLUMNS * i * step * type_bytes(type), is_inside(p, i));
         return raw;
     }
 

@@ -91,8 +91,8 @@ def window_panel(*, narrow: bool) -> Size:
 
 def output_tile(*, tokens: int, strips: int) -> Size:
     """The shared memory through which an MMQ thread block's results pass."""
-    padding = 4 + 3  # for each token: floats against bank conflicts, its number, and its scale in two teams
-    return Size(f"OutputTile<{tokens}, {strips}, 1024>::BYTES", tokens * (TILE_ROWS * strips + padding) * _FLOAT_BYTES)
+    extra = 3  # words for each token: its number, and its scale in two teams
+    return Size(f"OutputTile<{tokens}, {strips}, 1024>::BYTES", tokens * (TILE_ROWS * strips + extra) * _FLOAT_BYTES)
 
 
 def weight_stage(spec: Spec, warps: int) -> Size:

@@ -148,7 +148,7 @@ template <int SIZE, int ROWS, int WARPS> QGEN_DEVICE void attend_step(const Atte
                   {all.sums.x * inverse, all.sums.y * inverse});
     };
     float *inbox = reinterpret_cast<float *>(shared_memory() + Memory::BYTES);
-    float *splits = a.in_cluster ? in_first_of_cluster(inbox)
+    float *splits = a.in_cluster ? in_cluster(inbox, 0)
                                  : reinterpret_cast<float *>(a.scratch) + int64_t(group) * a.splits * Part::FLOATS;
     Part::merge(reinterpret_cast<float *>(warps), WARPS, Memory::WARP / sizeof(float),
                 [&](int row, int column, const typename Part::Merged &all) {

@@ -68,9 +68,9 @@ int total_of_warp(int value) {
 }
 void arrive_in_cluster() { self().arrivals++; }
 void wait_for_cluster() { stop(CLUSTER); }
-void *in_cluster(const void *own, int rank) {
+float *in_cluster(float *own, int rank) {
     if (rank >= launch->cluster || has_ended(rank)) fault("a use of the shared memory of a thread block that is gone");
-    return shared_of(rank) + (static_cast<const unsigned char *>(own) - shared);
+    return reinterpret_cast<float *>(shared_of(rank)) + (own - reinterpret_cast<float *>(shared));
 }
 void wait_for_inputs() {
     self().has_waited = true;

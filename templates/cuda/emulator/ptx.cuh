@@ -6,7 +6,6 @@
 #define QGEN_STATIC static inline
 #define QGEN_TABLE static const
 #define QGEN_UNROLL
-#define QGEN_IN_TWOS
 #define QGEN_IN_FOURS
 #define QGEN_ROLLED
 #define QGEN_RARELY(condition) (condition)
@@ -105,14 +104,12 @@ inline bool is_last_to_arrive(uint32_t *counter, uint32_t count) {
 }
 QGEN_FROM_LIBRARY void arrive_in_cluster();
 QGEN_FROM_LIBRARY void wait_for_cluster();
-QGEN_FROM_LIBRARY void *in_cluster(const void *shared, int rank);
+QGEN_FROM_LIBRARY float *in_cluster(float *shared, int rank);
 inline void arrive_in_cluster_unordered() { arrive_in_cluster(); }
 inline void offer_shared_memory() { arrive_in_cluster(); }
-inline float *in_first_of_cluster(float *shared) { return static_cast<float *>(in_cluster(shared, 0)); }
-inline float4 load_from_cluster(const float4 *shared, int rank) {
-    return *static_cast<float4 *>(in_cluster(shared, rank));
-}
 inline uint8_t *shared_memory() { return emulator::shared; }
+inline uint32_t shared_address(const void *pointer) { return static_cast<const uint8_t *>(pointer) - shared_memory(); }
+template <class T> T *in_shared(uint32_t address) { return reinterpret_cast<T *>(shared_memory() + address); }
 inline void let_next_kernel_start() {}
 QGEN_FROM_LIBRARY void wait_for_inputs();
 inline void wait_when_ready() { wait_for_inputs(); }

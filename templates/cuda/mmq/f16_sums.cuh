@@ -13,21 +13,20 @@ template <class Output> class ScaledOutput {
   public:
     // All of the output's threads bring their own token's scale, when they are done with the memory.
     QGEN_DEVICE ScaledOutput(float *staged, float own_scale)
-        : staged(staged), token_scales(Output::token_scales(staged)) {
+        : token_scales(Output::token_scales(staged)) {
         Output::sync();
         if (Output::has_own_token()) token_scales[Output::thread_in_team()] = own_scale;
         Output::sync();
     }
 
     // `rows` is the undoing of rows g and g + 8.
-    QGEN_DEVICE void stage(int strip, int token, float4 c, float2 rows, bool adds = false) const {
-        const float2 x = *reinterpret_cast<const float2 *>(token_scales + token + 2 * place_in_quad());
-        Output::stage(staged, strip, token,
-                      {c.x * rows.x * x.x, c.y * rows.x * x.y, c.z * rows.y * x.x, c.w * rows.y * x.y}, adds);
+    QGEN_DEVICE float4 operator()(int tile, float4 c, float2 rows) const {
+        const float2 x = *reinterpret_cast<const float2 *>(token_scales + 8 * tile + 2 * place_in_quad());
+        return {c.x * rows.x * x.x, c.y * rows.x * x.y, c.z * rows.y * x.x, c.w * rows.y * x.y};
     }
 
   private:
-    float *staged, *token_scales;
+    float *token_scales;
 };
 
 }  // namespace qgen

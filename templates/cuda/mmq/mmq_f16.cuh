@@ -57,7 +57,7 @@ template <class F, int TOKENS, int WARPS, int STRIPS_> class F16Sums {
         const ScaledOutput<Output> scaled(staged, token_scale(p, output.own_place(), output.split));
         QGEN_UNROLL for (int strip = 0; strip < STRIPS; strip++)
             QGEN_UNROLL for (int tile = 0; tile < TILES; tile++)
-                scaled.stage(first + strip, 8 * tile, sums[strip][tile], undoings[strip]);
+                Output::stage(staged, first + strip, tile, scaled(tile, sums[strip][tile], undoings[strip]));
     }
 
   private:

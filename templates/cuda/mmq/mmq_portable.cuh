@@ -44,7 +44,7 @@ template <class F, class Sums> QGEN_DEVICE void mmq_portable(const Product &p, u
     const int own_token = output.own_token(p);
     float *staged = reinterpret_cast<float *>(shared_memory());
     sums.stage(p, output, Sums::STRIPS * warp, staged);
-    Output::stage_token(staged, own_token);
+    Output::stage_token(p, staged, own_token);
     output.write(p, staged);
 }
 

@@ -24,8 +24,7 @@ struct GridPlace {
 template <int TOKENS, int STRIPS, int THREADS, int TEAMS = 1> struct OutputTile {
     static_assert(TOKENS <= THREADS / TEAMS && TEAMS <= 2);
     static constexpr int ROWS = TILE_ROWS * STRIPS;
-    static constexpr int PITCH = ROWS + 4;  // the four lanes of a quad then write to different banks
-    static constexpr int BYTES = TOKENS * (PITCH + 3) * sizeof(float);
+    static constexpr int BYTES = TOKENS * (ROWS + 3) * sizeof(float);
 
     int first_strip, split;
     Range panels;
@@ -47,93 +46,90 @@ template <int TOKENS, int STRIPS, int THREADS, int TEAMS = 1> struct OutputTile 
     QGEN_STATIC bool has_own_token() { return thread_in_team() < TOKENS; }
     QGEN_DEVICE int own_place() const { return tokens.first + smaller(thread_in_team(), TOKENS - 1); }
     QGEN_DEVICE int own_token(const Product &p) const { return tokens.token(p, own_place() - tokens.first); }
-    QGEN_STATIC float *token_scales(float *staged) { return staged + TOKENS * (PITCH + 1 + team()); }
-    QGEN_STATIC void stage_token(float *staged, int own_token) {
-        if (threadIdx.x < TOKENS) numbers(staged)[threadIdx.x] = own_token;
+    QGEN_STATIC float *token_scales(float *staged) { return staged + TOKENS * (ROWS + 1 + team()); }
+    QGEN_STATIC void stage_token(const Product &p, float *staged, int own_token) {
+        if (p.routes_at && threadIdx.x < TOKENS) numbers(staged)[threadIdx.x] = own_token;
     }
 
-    // Stages an mma's result, for one strip and 8 tokens.
-    QGEN_STATIC void stage(float *staged, int strip, int token, float4 c, bool adds = false) {
-        float *to = staged + (token + 2 * place_in_quad()) * PITCH + TILE_ROWS * strip + quad_index();
-        if (adds) c = c + float4{to[0], to[PITCH], to[8], to[PITCH + 8]};
-        to[0] = c.x, to[PITCH] = c.y, to[8] = c.z, to[PITCH + 8] = c.w;
+    // Stages an mma's result, for one strip and one tile of 8 tokens.
+    QGEN_STATIC void stage(float *staged, int strip, int tile, float4 c) {
+        float *row0 = of_fragment(staged, strip, tile, 0), *row8 = of_fragment(staged, strip, tile, 8);
+        row0[0] = c.x, row0[ROWS] = c.y, row8[0] = c.z, row8[ROWS] = c.w;
     }
 
-    // Calls `stage` for each 8 tokens, and says whether it must add. Of two teams, each stages a half and adds a half.
-    template <class Stage> QGEN_STATIC void stage_teams(Stage stage) {
-        constexpr int HALF = TEAMS == 1 ? TOKENS : TOKENS / 16 * 8;
+    // Stages all of a strip. Of two teams, each stages a half of its tiles, and adds the other half.
+    QGEN_STATIC void stage_teams(float *staged, int strip, float4 (&c)[TOKENS / 8]) {
+        constexpr int TILES = TOKENS / 8, HALF = TEAMS == 1 ? TILES : TILES / 2;
         QGEN_UNROLL for (int turn = 0; turn < TEAMS; turn++) {
             if (turn) sync();
-            if (team() == turn) {
-                QGEN_UNROLL for (int token = 0; token < HALF; token += 8) stage(token, turn);
-            } else {
-                QGEN_UNROLL for (int token = HALF; token < TOKENS; token += 8) stage(token, turn);
-            }
+            if (team() == turn)
+                stage_some<0, HALF>(staged, strip, c, turn);
+            else
+                stage_some<HALF, TILES>(staged, strip, c, turn);
         }
     }
 
     // All threads call this when they have staged their sums.
     QGEN_DEVICE void write(const Product &p, float *staged) const {
-        sync();
-        if (p.in_cluster) add_cluster(p, staged);
+        if (p.in_cluster)
+            offer_shared_memory(), wait_for_cluster();
+        else
+            sync();
         if (p.partials_at)
             write_partials(p, staged);
         else
             write_results(p, staged);
-        if (p.in_cluster) wait_for_cluster();  // until the others have read their shares
+        if (p.in_cluster) arrive_in_cluster_unordered(), wait_for_cluster();  // until the others have read their shares
     }
 
   private:
     // Which of the thread blocks that share this tile it is.
     QGEN_DEVICE int part() const { return split / TEAMS; }
-    QGEN_STATIC int *numbers(float *staged) { return reinterpret_cast<int *>(staged + TOKENS * PITCH); }
+    QGEN_STATIC int *numbers(float *staged) { return reinterpret_cast<int *>(staged + TOKENS * ROWS); }
+
+    // The rows are shuffled so that the four lanes of a quad write to different banks.
+    QGEN_STATIC float *place_of(float *staged, int line, int row) {
+        return staged + (line * ROWS + (row ^ (line & 6) * 4));
+    }
     QGEN_STATIC float4 &four(float *staged, int line, int row) {
-        return *reinterpret_cast<float4 *>(staged + line * PITCH + row);
+        return *reinterpret_cast<float4 *>(place_of(staged, line, row));
+    }
+    QGEN_STATIC float *of_fragment(float *staged, int strip, int tile, int half) {
+        return place_of(staged, 2 * place_in_quad(), TILE_ROWS * strip + half + quad_index()) + 8 * tile * ROWS;
     }
 
-    // The parts share out the tokens in turn, and each adds up its own share, in the order of add_splits.cuh.
-    QGEN_DEVICE void add_cluster(const Product &p, float *staged) const {
-        offer_shared_memory();
-        wait_for_cluster();
-        if (p.parts == 2)
-            add_share<2>(p, staged);
-        else if (HAS_FACTS && p.parts <= 4)
-            add_share<4>(p, staged);
-        else
-            add_share<8>(p, staged);
-        arrive_in_cluster_unordered();
-        sync();
-    }
-
-    template <int MOST_PARTS> QGEN_DEVICE void add_share(const Product &p, float *staged) const {
-        constexpr int LINES = (TOKENS >= 128 ? 16 : 8) / MOST_PARTS;  // whose loads are in flight together
-        const int row = threadIdx.x % (ROWS / 4) * 4, step = THREADS / (ROWS / 4) * p.parts;
-        QGEN_ROLLED for (int first = threadIdx.x / (ROWS / 4) * p.parts + part(); first < tokens.count;
-                         first += LINES * step) {
-            float4 parts[LINES][MOST_PARTS] = {};
-            QGEN_UNROLL for (int i = 0; i < LINES * MOST_PARTS; i++)
-                if (const int n = first + i / MOST_PARTS * step, other = i % MOST_PARTS;
-                    n < tokens.count && other < p.parts && other != part())
-                    parts[i / MOST_PARTS][other] = load_from_cluster(&four(staged, n, row), other);
-            QGEN_UNROLL for (int i = 0; i < LINES; i++) {
-                if (first + i * step >= tokens.count) continue;
-                float4 sum = {}, &own = four(staged, first + i * step, row);
-                QGEN_UNROLL for (int other = 0; other < MOST_PARTS; other++)
-                    sum = sum + (other == part() ? own : parts[i][other]);
-                own = sum;
-            }
+    // All loads come first, since the compiler would not move one past a store.
+    template <int FIRST, int END> QGEN_STATIC void stage_some(float *staged, int strip, float4 *c, bool adds) {
+        QGEN_UNROLL for (int tile = FIRST; tile < END && adds; tile++) {
+            const float *row0 = of_fragment(staged, strip, tile, 0), *row8 = of_fragment(staged, strip, tile, 8);
+            c[tile] = c[tile] + float4{row0[0], row0[ROWS], row8[0], row8[ROWS]};
         }
+        QGEN_UNROLL for (int tile = FIRST; tile < END; tile++) stage(staged, strip, tile, c[tile]);
+    }
+
+    // A cluster adds in the order of add_splits.cuh. It loads nothing past the last token, since a load that nobody
+    // waits for could outlast the thread block that it reads from.
+    QGEN_DEVICE float4 sums_of(const Product &p, float *staged, int line, int row) const {
+        if (!p.in_cluster) return four(staged, smaller(line, TOKENS - 1), row);
+        float4 sum = {};
+        QGEN_UNROLL for (int other = 0; other < p.parts; other++) {
+            float *others = in_cluster(staged, other);
+            sum = sum + (line < tokens.count ? four(others, line, row) : float4{});
+        }
+        return sum;
     }
 
     // A thread takes four rows of every few tokens, so that whole lines are written, and the same rows of any gate.
+    // The thread blocks of a cluster share out the tokens in turn.
     QGEN_DEVICE void write_results(const Product &p, float *staged) const {
         const int gated = p.gated(), across = (threadIdx.x << gated) % (ROWS / 4) * 4 >> gated;
         const int line = (threadIdx.x << gated) / (ROWS / 4), lines = (THREADS << gated) / (ROWS / 4);
         const int at = (across / TILE_ROWS * TILE_ROWS << gated) + across % TILE_ROWS;
-        finish_tokens(
+        finish_tokens<TOKENS>(
             p, tokens.expert, {line * p.parts + part(), tokens.count}, lines * p.parts,
-            TILE_ROWS * (first_strip >> gated) + across, [&](int n) { return numbers(staged)[n]; },
-            [&](int n, int matrix) { return four(staged, n, at + TILE_ROWS * matrix); });
+            TILE_ROWS * (first_strip >> gated) + across,
+            [&](int n) { return p.routes_at ? numbers(staged)[n] : tokens.first + n; },
+            [&](int n, int matrix) { return sums_of(p, staged, n, at + TILE_ROWS * matrix); });
     }
 
     QGEN_DEVICE void write_partials(const Product &p, float *staged) const {

@@ -116,13 +116,15 @@ template <class Sums> QGEN_DEVICE void finish(const Product &p, int expert, int6
     delivery.deliver(p, token, row, finishing.result(p, token, sum_of));
 }
 
-// The same for every `step`th of some lines of a tile. `token_of` takes a line, and `sum_of` a line and the matrix.
+// The same for every `step`th of some of a tile's LINES. `token_of` takes a line, and `sum_of` a line and the matrix.
+// That also gets lines past the end, for which it may return anything.
 // A kernel without facts has the code for every operand here, which is too long to be repeated often.
-template <class Tokens, class Sums>
+template <int LINES, class Tokens, class Sums>
 QGEN_DEVICE void finish_tokens(const Product &p, int expert, Range lines, int step, int row, Tokens token_of,
                                Sums sum_of) {
     constexpr int MOST_IN_FLIGHT = HAS_FACTS ? 8 : 2;
-    const int in_flight = smaller(MOST_IN_FLIGHT, p.residual && !p.unmixed_at ? 8 : p.activation ? 2 : 4);
+    const int wanted = p.residual && !p.unmixed_at ? 8 : p.activation ? 2 : 4;
+    const int in_flight = HAS_FACTS ? smaller(wanted, divide_up(LINES, step)) : MOST_IN_FLIGHT;
     if (row >= p.rows) return;
     const Finishing finishing(p, expert, row);
     QGEN_ROLLED for (int first = lines.begin; first < lines.end; first += in_flight * step) {
@@ -132,9 +134,10 @@ QGEN_DEVICE void finish_tokens(const Product &p, int expert, Range lines, int st
         const auto line = [&](int i) { return first + i * step < lines.end ? first + i * step : first; };
         QGEN_UNROLL for (int i = 0; i < in_flight; i++) deliveries[i].fetch(p, tokens[i] = token_of(line(i)), row);
         QGEN_UNROLL for (int i = 0; i < in_flight; i++)
-            results[i] = finishing.result(p, tokens[i], [&](int matrix) { return sum_of(line(i), matrix); });
+            results[i] = finishing.result(p, tokens[i], [&](int matrix) { return sum_of(first + i * step, matrix); });
         QGEN_UNROLL for (int i = 0; i < in_flight; i++)
             if (first + i * step < lines.end) deliveries[i].deliver(p, tokens[i], row, results[i]);
+        if (in_flight * step >= LINES) break;
     }
 }
 

@@ -74,9 +74,6 @@ struct alignas(16) EightValues {
     QGEN_DEVICE void load(Type type, const uint8_t *values, int column, int columns) {
         load(type, values + column * type_bytes(type), column < columns);
     }
-    QGEN_DEVICE void load(const Product &p, const uint8_t *token, int column) {
-        load(p.type, token, column, p.columns);
-    }
 
     QGEN_DEVICE void convert(Type type, float (&values)[8]) const {
         const uint32_t words[] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};

@@ -41,9 +41,12 @@ template <bool HAS_NORM> QGEN_DEVICE float2 sizes_of_threads(float2 own, float2 
     return of_warp(lane_index() < warp_count() ? all[lane_index()] : float2{});
 }
 
-// A run of an input's chunks of 8 values. They wait in shared memory, through which far more loads can be in flight
-// than through what is left of L1. Each thread copies and converts its own chunks, and then stores parts of its
-// neighbours'. A narrow window keeps 16-bit values as they are, and so takes half the memory. It cannot change them.
+QGEN_DEVICE bool has_one_window(const Product &p) { return p.window * p.splits >= p.panels(); }
+
+// A split of an input, of which p.window panels at a time wait in shared memory. Far more loads can be in flight
+// through that than through what is left of L1. The warps take the panels in turn. A lane copies and converts its own
+// chunk of 8 values, and then stores parts of its quad's. A narrow window keeps 16-bit values as they are, and so takes
+// half the memory. It cannot change them.
 template <bool HAS_NORM, bool IS_NARROW, int ROTATION = 1> class Window {
     static constexpr bool CHANGES = HAS_NORM || ROTATION > 1;
     static_assert(!CHANGES || !IS_NARROW);
@@ -51,110 +54,131 @@ template <bool HAS_NORM, bool IS_NARROW, int ROTATION = 1> class Window {
   public:
     static constexpr int CHUNK_BYTES = IS_NARROW ? 16 : 32, PANEL_BYTES = PANEL_CHUNKS * CHUNK_BYTES;
 
-    QGEN_DEVICE Window(uint8_t *shared, Range chunks) : slots(shared), chunks(chunks) {}
+    // This comes before wait_for_inputs(), so that little arithmetic is left for afterwards.
+    QGEN_DEVICE Window(const Product &p, const uint8_t *input, Range panels) {
+        const int warp = warp_index(), lane = lane_index(), panel = panels.begin + warp;
+        const int shuffling = lane / (128 / CHUNK_BYTES) % 4;  // so that the quads read different banks
+        column = TILE_COLUMNS * panel + 8 * lane;
+        values = worked_out(input + column * bytes(p));
+        in_split = worked_out(uint32_t(panels.end - panel)), in_window = worked_out(uint32_t(p.window - warp));
+        const uint32_t first = shared_address(shared_memory()) + warp * PANEL_BYTES;
+        slot = worked_out(first + (lane ^ shuffling) * CHUNK_BYTES);
+        piece = worked_out(first + (lane / 4 * 4 + shuffling) * CHUNK_BYTES + lane % 4 * PIECE_BYTES);
+        chunk = worked_out(uint32_t((PANEL_CHUNKS * panel + lane / 8 * 8) * p.tile_tokens));
+    }
 
-    QGEN_DEVICE void request(const Product &p, const uint8_t *input) const {
-        const int bytes = IS_NARROW ? 2 : type_bytes(p.type);
-        QGEN_ROLLED for (int n = threadIdx.x; n < chunks.size(); n += blockDim.x) {
-            const int column = 8 * (chunks.begin + n);
-            uint4 *to = slot<uint4>(n);
-            if (column >= p.columns) to[0] = to[!IS_NARROW] = {};  // zeros cancel whatever pads the tile
-            if (column < p.columns) start_copy16(to, input + column * bytes);
-            if (column < p.columns && bytes == 4) start_copy16(to + 1, input + column * bytes + 16);
-        }
+    // In all of these, the window starts after so many panels of the split.
+    QGEN_DEVICE void request(const Product &p, int start) const {
+        each_panel(p, start, [&](int i) {
+            uint4 *to = of_panel<uint4>(slot, i);
+            const uint8_t *from = values + uint32_t(TILE_COLUMNS * (start + i) * bytes(p));
+            const bool is_inside = p.columns % TILE_COLUMNS == 0 || column + TILE_COLUMNS * (start + i) < p.columns;
+            if (!is_inside) to[0] = to[!IS_NARROW] = {};  // zeros cancel whatever pads the tile
+            if (is_inside) start_copy16(to, from);
+            if (is_inside && bytes(p) == 4) start_copy16(to + 1, from + 16);
+        });
         commit_copies();
     }
 
     // `sizes` collects the values' largest magnitude, and the input's squares. Unless the window is narrow, they become
     // float32, times any gains, and rotated.
-    QGEN_DEVICE void convert(const Product &p, float2 &sizes) const {
+    QGEN_DEVICE void convert(const Product &p, int start, float2 &sizes) const {
         EightValues gains;
-        if (HAS_NORM) load_gains(p, gains, threadIdx.x);
+        if (HAS_NORM) load_gains(p, gains, start);
         wait_for_copies<0>();
-        QGEN_ROLLED for (int n = threadIdx.x; n < chunks.size(); n += blockDim.x) {
+        each_panel(p, start, [&](int i) {
             float v[8], factors[8];
-            EightValues{slot<uint4>(n)[0], slot<uint4>(n)[!IS_NARROW]}.convert(type_of(p), v);
+            EightValues{of_panel<uint4>(slot, i)[0], of_panel<uint4>(slot, i)[!IS_NARROW]}.convert(type_of(p), v);
             if constexpr (HAS_NORM) {
                 convert_gains(gains, p.type_of(p.norm_type), p.gain_offset, factors);
-                load_gains(p, gains, n + blockDim.x);
+                load_gains(p, gains, start + i + warp_count());
                 sizes.y += sum_of_squares(v);
-                QGEN_UNROLL for (int i = 0; i < 8; i++) v[i] *= factors[i];
+                QGEN_UNROLL for (int n = 0; n < 8; n++) v[n] *= factors[n];
             }
             rotate<ROTATION>(v);
-            QGEN_UNROLL for (int i = 0; i < 8; i++) sizes.x = larger_magnitude(sizes.x, v[i]);
+            QGEN_UNROLL for (int n = 0; n < 8; n++) sizes.x = larger_magnitude(sizes.x, v[n]);
+            float4 *to = of_panel<float4>(slot, i);
             if (CHANGES || (!IS_NARROW && p.type != FLOAT32))
-                slot<float4>(n)[0] = {v[0], v[1], v[2], v[3]}, slot<float4>(n)[1] = {v[4], v[5], v[6], v[7]};
-        }
+                to[0] = {v[0], v[1], v[2], v[3]}, to[1] = {v[4], v[5], v[6], v[7]};
+        });
     }
 
     // A sync of the warp must come between this and convert().
-    template <class Places> QGEN_DEVICE void store(const Product &p, const Places &places, float gain) const {
-        QGEN_IN_TWOS for (int n = threadIdx.x; n < chunks.size(); n += blockDim.x) {
+    template <class Places>
+    QGEN_DEVICE void store(const Product &p, int start, const Places &places, float gain) const {
+        each_panel(p, start, [&](int i) {
             uint32_t pairs[4];
-            QGEN_UNROLL for (int i = 0; i < 4; i++) {
-                const float2 v = IS_NARROW ? widen(p.type, slot<uint32_t>(n / 4 * 4 + i)[place_in_quad()])
-                                           : slot<float2>(n / 4 * 4 + i)[place_in_quad()];
-                pairs[i] = to_f16x2(v.x * gain, v.y * gain);
+            QGEN_UNROLL for (int n = 0; n < 4; n++) {
+                const uint32_t at = piece ^ n * CHUNK_BYTES;
+                const float2 v = IS_NARROW ? widen(p.type, *of_panel<uint32_t>(at, i)) : *of_panel<float2>(at, i);
+                pairs[n] = to_f16x2(v.x * gain, v.y * gain);
             }
-            const uint32_t chunk = chunks.begin + n;
-            uint4 *columns = p.in_scratch<uint4>(0) + int64_t(chunk / 8) * (8 * p.tile_tokens);
+            uint4 *columns = p.in_scratch<uint4>(0) + (chunk + PANEL_CHUNKS * (start + i) * p.tile_tokens);
             const uint4 halves = {pairs[0], pairs[1], pairs[2], pairs[3]};
             places.each(p, [&](const Place &place) {
-                columns[PANEL_CHUNKS * place.at + (8 * place.line + (chunk ^ place.line) % 8)] = halves;
+                columns[PANEL_CHUNKS * place.at + (8 * place.line + (threadIdx.x ^ place.line) % 8)] = halves;
             });
-        }
+        });
     }
 
   private:
+    static constexpr int PIECE_BYTES = CHUNK_BYTES / 4;  // two values
+
     QGEN_STATIC Type type_of(const Product &p) { return IS_NARROW && p.type != FLOAT16 ? BFLOAT16 : p.type; }
+    QGEN_STATIC int bytes(const Product &p) { return type_bytes(type_of(p)); }
+    template <class T> QGEN_STATIC T *of_panel(uint32_t at, int i) { return in_shared<T>(at + i * PANEL_BYTES); }
 
-    // They are shuffled so that the quads read different banks.
-    template <class T> QGEN_DEVICE T *slot(uint32_t n) const {
-        return reinterpret_cast<T *>(slots + (n ^ n / (128 / CHUNK_BYTES) % 4) * CHUNK_BYTES);
+    // `visit` gets each panel's distance from the warp's first in the window.
+    template <class Visit> QGEN_DEVICE void each_panel(const Product &p, int start, Visit visit) const {
+        const int end = has_one_window(p) ? in_split : smaller(in_window, in_split - start);
+        QGEN_ROLLED for (int i = 0; i < end; i += warp_count()) visit(i);
     }
 
-    QGEN_DEVICE void load_gains(const Product &p, EightValues &gains, int n) const {
-        gains.load(p.type_of(p.norm_type), p.norm, 8 * (chunks.begin + n), smaller(8 * chunks.end, p.columns));
+    QGEN_DEVICE void load_gains(const Product &p, EightValues &gains, int distance) const {
+        const int at = column + TILE_COLUMNS * distance;
+        const Type type = p.type_of(p.norm_type);
+        gains.load(type, p.norm + at * type_bytes(type), distance < in_split && at < p.columns);
     }
 
-    uint8_t *slots;
-    Range chunks;
+    const uint8_t *values;
+    int column, in_split, in_window;  // the lane's first, and the panels from that one on
+    uint32_t slot, piece, chunk;      // its first in shared memory to fill and to store, and in a tile of tokens
 };
 
-// Shared memory: a window of p.window panels, that of sizes_of_threads, then that of the places.
-template <bool HAS_NORM, bool IS_NARROW, class Places, int ROTATION = 1> QGEN_DEVICE void prepare_f16(const Product &p) {
+// Shared memory: a window, that of sizes_of_threads, then that of the places.
+template <bool HAS_NORM, bool IS_NARROW, class Places, int ROTATION = 1>
+QGEN_DEVICE void prepare_f16(const Product &p) {
     using Own = Window<HAS_NORM, IS_NARROW, ROTATION>;
     let_next_kernel_start();
-    const int split = p.splits.remainder(blockIdx.x), step = PANEL_CHUNKS * p.window;
+    const int split = p.splits.remainder(blockIdx.x);
     const Range panels = Range{0, p.panels()}.part(split, p.splits);
-    float2 *warp_sizes = reinterpret_cast<float2 *>(shared_memory() + p.window * Own::PANEL_BYTES);
+    float2 *warp_sizes = worked_out_shared(reinterpret_cast<float2 *>(shared_memory() + p.window * Own::PANEL_BYTES));
     const Places places(p, p.splits.quotient(blockIdx.x), reinterpret_cast<uint8_t *>(warp_sizes + 32));
     const uint8_t *input = input_of(p, places.first_token);
     const int bytes = type_bytes(p.type), begin = TILE_COLUMNS * panels.begin;
     const int end = smaller(TILE_COLUMNS * panels.end, p.columns);
     prefetch_all_to_l2(input + begin * bytes, (end - begin) * bytes);
     if (HAS_NORM) prefetch_gains(p);
-    wait_for_inputs();
+    const Own window(p, input, panels);
+    wait_when_ready();
 
-    // As a rule there is one window. If there are more, all but the last are read twice.
-    const int first = PANEL_CHUNKS * panels.begin, last = PANEL_CHUNKS * panels.end;
-    const auto window_at = [&](int chunk) { return Own(shared_memory(), {chunk, smaller(chunk + step, last)}); };
+    // If there are several windows, all but the last are read twice.
     float2 sizes = {}, unused = {};
-    int at = first;
-    window_at(at).request(p, input);
+    int start = 0;
+    window.request(p, start);
     places.find(p);
-    QGEN_ROLLED for (;; window_at(at += step).request(p, input)) {
-        window_at(at).convert(p, sizes);
-        if (at + step >= last) break;
+    QGEN_ROLLED for (;; window.request(p, start += p.window)) {
+        window.convert(p, start, sizes);
+        if (has_one_window(p) || start + p.window >= panels.size()) break;
     }
     sizes = sizes_of_threads<HAS_NORM>(sizes, warp_sizes);
 
     const float gain = gain_for(sizes.x);
     QGEN_ROLLED for (;;) {
-        window_at(at).store(p, places, gain);
-        if ((at -= step) < first) break;
+        window.store(p, start, places, gain);
+        if ((start -= p.window) < 0) break;
         sync_warp();
-        window_at(at).request(p, input), window_at(at).convert(p, unused);
+        window.request(p, start), window.convert(p, start, unused);
         sync_warp();
     }
     const float2 own = {inverse_of_power(gain), sizes.y};

@@ -31,7 +31,7 @@ def assert_is_noticed(tokens, line, instead, cause, monkeypatch):
         (1, WAIT + ROUND, ROUND, "mmvq.*a read before wait_for_inputs"),
         (1, WAIT + ROUND, f"if (threadIdx.x < 32) {WAIT}{ROUND}", "a read before wait_for"),
         (1, WAIT + ROUND, f"*p.y = 0; {WAIT}{ROUND}", "a write before wait_for_inputs"),
-        (27, "tokens() {\n        wait_for_inputs();", "tokens() {", "mmq_hopper.*a read before wait_for_inputs"),
+        (27, "begin);\n            wait_when_ready();", "begin);", "mmq_hopper.*a read before wait_for_inputs"),
     ],
     ids=["no wait", "one warp waits", "an early write", "an early bulk copy"],
 )
@@ -59,7 +59,7 @@ def test_a_stray_access_or_lane(statement, cause, monkeypatch):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("if (p.in_cluster) wait_for_cluster();", "the shared memory of a thread block that is gone"),
+        ("if (p.in_cluster) arrive_in_cluster_unordered(), wait_for_cluster();", "a thread block that is gone"),
         ("release(previous);", "deadlock"),
     ],
 )
