@@ -59,7 +59,10 @@ def test_a_stray_access_or_lane(statement, cause, monkeypatch):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("if (p.in_cluster) arrive_in_cluster_unordered(), wait_for_cluster();", "a thread block that is gone"),
+        (
+            "if (p.in_cluster) arrive_in_cluster_unordered(), wait_for_cluster();",
+            "the shared memory of a thread block that is gone",
+        ),
         ("release(previous);", "deadlock"),
     ],
 )
